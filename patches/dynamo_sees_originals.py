@@ -1,0 +1,115 @@
+"""Keeps another thread's trace or export out of Dynamo's graphs and guards.
+
+Symptom: a compiled function that uses math.sqrt, max or an fx.wrap function recompiles, or its compile
+    fails, while another thread traces or exports.
+Cause: Dynamo guards on the identity of those functions, and reads nn.Module's methods from the class dict.
+Upstream: no report known.
+Remove: with fx-hooks and export-builtins, whose stand-ins it looks through.
+"""
+
+import builtins
+import inspect
+import math
+import sys
+from functools import partial
+from typing import Any
+
+from torchfix_fx import stand_ins
+from torchfix_fx.edits import Edits
+from torchfix_fx.patch import Patch, Target
+
+VARIABLES = "torch._dynamo.variables"
+PINNED = "__original"
+CLASS_LOOKUPS = ("_getattr_static", "lookup_class_mro_attr", "lookup_cls_mro_attr")
+
+
+def ORIGINAL_OR_STAND_IN(builder: Any, guard: Any, accepted: tuple[object, ...]) -> None:
+    """A guard, named as Dynamo names them. The test is a C method, so warm calls run no more Python."""
+    add = builder.get_guard_manager(guard).add_lambda_guard
+    description = [f"___check_obj_id({guard.name}, {id(accepted[0])})"]
+    try:
+        add(accepted.__contains__, description)
+    except TypeError:  # Later releases also want the user's stack.
+        add(accepted.__contains__, description, guard.user_stack)
+
+
+def apply(edits: Edits) -> None:
+    _guard_on_either(edits)
+    _look_through_methods(edits)
+
+
+def _guard_on_either(edits: Edits) -> None:
+    builder, fx = sys.modules[f"{VARIABLES}.builder"], sys.modules["torch.fx._symbolic_trace"]
+    stock_build, config = builder.VariableBuilder.__call__, builder.config
+    always = (*vars(math).values(), builtins.max, builtins.min)
+    coverable = {id(stand_ins.original_of(value)) for value in always if callable(value)}
+    function_types = (type(math.sqrt), type(apply))
+
+    def may_be_covered(value: Any) -> bool:
+        if id(value) in coverable or id(value) in stand_ins.originals:
+            return True
+        wrapped = (id(getattr(value, "__globals__", None)), value.__name__) in fx._wrapped_fns_to_patch
+        return wrapped or stand_ins.was_covered(value)
+
+    @edits.replace(builder.VariableBuilder, "__call__")
+    def build(self: Any, value: Any) -> Any:
+        if type(value) not in function_types or not may_be_covered(value):
+            return stock_build(self, value)
+        output, original = self.tx.output, stand_ins.original_of(value)
+        # Exported and precompiled code has to load where this package isn't installed.
+        portable = output.export or getattr(output, "package", None) or getattr(config, "enable_aot_compile", 0)
+        if portable or stand_ins.is_covered_here(original) or _is_pinned(self.source):
+            return stock_build(self, stand_ins.as_seen_here(value))
+        accepted = (original, stand_ins.stand_in_for(original))
+        builder.install_guard(self.source.make_guard(partial(ORIGINAL_OR_STAND_IN, accepted=accepted)))
+        # Dynamo's own guards go on a name that no trace will replace.
+        pinned = sys.modules["torch._dynamo.source"].GlobalSource(output.install_global_by_id(PINNED, original))
+        return stock_build(builder.VariableBuilder(self.tx, pinned), original)
+
+
+def _is_pinned(source: Any) -> bool:
+    return str(getattr(source, "global_name", "")).startswith(PINNED)
+
+
+def _look_through_methods(edits: Edits) -> None:
+    def unwrap_result(owner: Any, name: str, everywhere: bool = False) -> None:
+        stock_lookup = getattr(owner, name)
+
+        @edits.replace(owner, name, everywhere=everywhere)
+        def lookup(*args: Any, **kwargs: Any) -> Any:
+            return stand_ins.method_as_seen_here(stock_lookup(*args, **kwargs))
+
+    user_defined = sys.modules[f"{VARIABLES}.user_defined"]
+    for variable in (user_defined.UserDefinedObjectVariable, user_defined.UserDefinedClassVariable):
+        for name in CLASS_LOOKUPS:
+            if name in vars(variable):
+                unwrap_result(variable, name)
+
+    def getattr_static(*args: Any) -> Any:
+        return stand_ins.method_as_seen_here(inspect.getattr_static(*args))
+
+    utils = sys.modules["torch._dynamo.utils"]
+    edits.redirect(utils.get_custom_getattr, {"inspect.getattr_static": getattr_static})
+
+    super_variable = sys.modules[f"{VARIABLES}.misc"].SuperVariable
+    stock_resolve = super_variable._resolved_getattr_and_source
+
+    @edits.replace(super_variable, "_resolved_getattr_and_source")
+    def resolve(*args: Any) -> Any:
+        found, source = stock_resolve(*args)
+        return stand_ins.method_as_seen_here(found), source
+
+
+PATCH = Patch(
+    "dynamo-sees-originals",
+    [
+        Target(f"{VARIABLES}.builder:VariableBuilder.__call__", "self, value"),
+        Target(f"{VARIABLES}.misc:SuperVariable._resolved_getattr_and_source", "self, tx, name"),
+        Target(f"{VARIABLES}.user_defined:UserDefinedObjectVariable._getattr_static", "self, name"),
+        Target("torch._dynamo.utils:get_custom_getattr", "value, ignore_nn_module_getattr"),
+        Target("torch._dynamo.guards:GuardBuilder.get_guard_manager", "self, guard"),
+        Target("torch._dynamo.output_graph:OutputGraph.install_global_by_id", "self, prefix, value"),
+        Target("torch.fx._symbolic_trace:_wrapped_fns_to_patch"),
+    ],
+    apply,
+)

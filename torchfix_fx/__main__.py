@@ -1,0 +1,3 @@
+from torchfix_fx.cli import main
+
+raise SystemExit(main())
