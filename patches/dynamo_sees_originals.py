@@ -14,7 +14,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from torchfix_fx import stand_ins
+from torchfix_fx import stand_ins, threads
 from torchfix_fx.edits import Edits
 from torchfix_fx.patch import Patch, Target
 
@@ -40,7 +40,7 @@ def apply(edits: Edits) -> None:
 
 def _guard_on_either(edits: Edits) -> None:
     builder, fx = sys.modules[f"{VARIABLES}.builder"], sys.modules["torch.fx._symbolic_trace"]
-    stock_build, config = builder.VariableBuilder.__call__, builder.config
+    stock_build = builder.VariableBuilder.__call__
     always = (*vars(math).values(), builtins.max, builtins.min)
     coverable = {id(stand_ins.original_of(value)) for value in always if callable(value)}
     function_types = (type(math.sqrt), type(apply))
@@ -56,15 +56,19 @@ def _guard_on_either(edits: Edits) -> None:
         if type(value) not in function_types or not may_be_covered(value):
             return stock_build(self, value)
         output, original = self.tx.output, stand_ins.original_of(value)
-        # Exported and precompiled code has to load where this package isn't installed.
-        portable = output.export or getattr(output, "package", None) or getattr(config, "enable_aot_compile", 0)
-        if portable or stand_ins.is_covered_here(original) or _is_pinned(self.source):
+        if _is_portable(output) or stand_ins.is_covered_here(original) or _is_pinned(self.source):
             return stock_build(self, stand_ins.as_seen_here(value))
         accepted = (original, stand_ins.stand_in_for(original))
         builder.install_guard(self.source.make_guard(partial(ORIGINAL_OR_STAND_IN, accepted=accepted)))
         # Dynamo's own guards go on a name that no trace will replace.
         pinned = sys.modules["torch._dynamo.source"].GlobalSource(output.install_global_by_id(PINNED, original))
         return stock_build(builder.VariableBuilder(self.tx, pinned), original)
+
+
+def _is_portable(output: Any) -> bool:
+    """Exported and precompiled code has to load where this package isn't installed."""
+    ahead_of_time = any(frame.f_code.co_name == "fullgraph_capture" for frame in threads.stack(sys._getframe()))
+    return bool(output.export or getattr(output, "package", None) or ahead_of_time)
 
 
 def _is_pinned(source: Any) -> bool:

@@ -89,9 +89,9 @@ def apply(edits: Edits) -> None:
         _intercept_rewind_from_cpp(edits, dynamo)
     edits.redirect(stock_decorator, rewinds)
 
-    @edits.replace(dynamo, "preserve_global_state")
-    def preserve_global_state(fn: Any) -> Any:
-        return _watching()(stock_decorator(fn))
+    for name in ("_compile", "trace_frame"):  # What preserve_global_state decorates runs inside these.
+        if hasattr(dynamo, name):
+            edits.replace(dynamo, name)(_watching()(getattr(dynamo, name)))
 
     @edits.replace(utils, "preserve_rng_state", everywhere=True)
     @contextmanager

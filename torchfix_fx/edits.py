@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import importlib
 import itertools
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
@@ -60,11 +61,17 @@ class Edits:
 
         return decorate
 
-    def redirect(self, function: object, names: dict[str, object]) -> None:
+    def redirect(self, function: Any, names: dict[str, object]) -> None:
         """Inside this one function of torch's, make each (dotted) name mean the given object."""
         attributes = {name: name.replace(".", "_") for name in names}
         holder = SimpleNamespace(**{attributes[name]: value for name, value in names.items()})
-        self._rename([layers(function)[-1]], holder, attributes)
+        function = layers(function)[-1]
+        # If it is a decorator, it has already made closures, which hold the code nested in it.
+        nested = list(code_tree(_first_code(function)))[1:]
+        siblings = functions_in(sys.modules[function.__globals__["__name__"]]) if nested else []
+        closures = [sibling for sibling in siblings if _first_code(sibling) in nested]
+        if missing := names.keys() - self._rename([function, *closures], holder, attributes):
+            raise LookupError(f"{function.__qualname__} doesn't use {', '.join(missing)}")
 
     def per_thread(self, module: ModuleType, **idle: Callable[[], object]) -> Any:
         """Give each thread its own value of some module globals, starting from `idle[name]()`.
@@ -93,21 +100,19 @@ class Edits:
     def follow(self, module: ModuleType, holder: object, *names: str) -> None:
         """Make all of a module's functions use `holder.name` in place of each named global."""
         users = [function for function in functions_in(module) if mentions(function, *names)]
-        self._rename(users, holder, {name: name for name in names}, all_used=False)
+        self._rename(users, holder, {name: name for name in names})
 
-    def _rename(
-        self, functions: Iterable[FunctionType], holder: object, names: dict[str, str], all_used: bool = True
-    ) -> None:
+    def _rename(self, functions: list[FunctionType], holder: object, names: dict[str, str]) -> Collection[str]:
+        """Recompile the functions to use `holder.<names[name]>`. Returns the names that they had."""
         holder_name = f"_torchfix_fx_{next(_holder_numbers)}"
         added = {name: (holder_name, attribute) for name, attribute in names.items()}
-        lease = None
+        lease, renamed = None, list[str]()
         for function in functions:
             before = _recompiled.get(function)
             first, renames = before or (function.__code__, {})
             renames = {**renames, **added}
             code, found = recompile(first, function.__globals__, renames)
-            if all_used and not found >= names.keys():
-                raise LookupError(f"{function.__qualname__} doesn't use {', '.join(names.keys() - found)}")
+            renamed += found
             if found.isdisjoint(names):
                 continue
             lease = lease or _Lease(function.__globals__, holder_name, holder)
@@ -118,6 +123,7 @@ class Edits:
             function.__code__ = code
         if lease is not None:
             self.on_undo(id, lease)  # A later patch's code may use the holder after ours is replaced.
+        return renamed
 
 
 class _Lease:
@@ -126,6 +132,10 @@ class _Lease:
     def __init__(self, namespace: dict[str, Any], name: str, holder: object) -> None:
         namespace[name] = holder
         weakref.finalize(self, namespace.pop, name, None).atexit = False
+
+
+def _first_code(function: FunctionType) -> CodeType:
+    return _recompiled[function][0] if function in _recompiled else function.__code__
 
 
 def _restore_code(function: FunctionType, code: CodeType, before: tuple[CodeType, Renames] | None) -> None:
