@@ -7,11 +7,11 @@ from torchfix_fx.patch import Patch
 _MODULES = """
     import_order autograd_thread fx_tracing_flag compiling_flags fx_hooks dynamo_sees_originals
     make_fx_state node_metadata dispatch_state graph_module_state aot_switches
-    export_state export_builtins export_load export_compile_lock
+    export_state export_builtins export_load export_compile_lock export_keeps_caches
     config_patch config_in_pools config_from_main
     global_settings random_streams compile_once backward_once compile_metrics
     external_objects call_flags fullgraph_count fork_child switch_interval
-    transformers_flex_cache
+    fake_device_guard cuda_graphs transformers_flex_cache
 """
 
 PATCHES: list[Patch] = [import_module(f"{__name__}.{module}").PATCH for module in _MODULES.split()]

@@ -14,6 +14,7 @@ import torch
 
 from torchfix_fx import switches
 from torchfix_fx.edits import Edits
+from torchfix_fx.functions import mentions
 from torchfix_fx.patch import Patch, Target
 from torchfix_fx.stand_ins import Cover
 
@@ -34,7 +35,9 @@ def apply(edits: Edits) -> None:
     for module in (aot, wrappers):
         edits.replace(module, "patch")(mock)
     detect_anomaly = switches.nested(edits, torch.autograd.detect_anomaly)
-    edits.redirect(wrappers.create_functional_call, {"torch.autograd.detect_anomaly": detect_anomaly})
+    for function in (wrappers.create_joint, wrappers.create_functional_call):
+        if mentions(function, "detect_anomaly"):
+            edits.redirect(function, {"torch.autograd.detect_anomaly": detect_anomaly})
 
 
 PATCH = Patch(

@@ -9,6 +9,7 @@ Nothing says which thread drew a number. So the rewind is skipped whenever anoth
 and then numbers that the compiler drew do move a seeded stream. That is why this is opt-in.
 """
 
+import os
 import random
 import sys
 import threading
@@ -47,14 +48,16 @@ def _clocks() -> Clocks:
     """The CPU time of the other threads, leaving out Inductor's helpers."""
     pool = getattr(getattr(sys.modules.get("torch._inductor.async_compile"), "AsyncCompile", None), "pool", None)
     helpers = pool()._threads if pool and pool.cache_info().currsize else ()
-    return {
-        thread.native_id: _cpu_time(thread.native_id)
+    others = [
+        thread
         for thread in threading.enumerate()
-        if thread.native_id not in (None, threading.get_native_id())
-        and thread not in helpers
+        if thread not in (threading.current_thread(), *helpers)
         and not isinstance(thread, threading._DummyThread)
         and not getattr(getattr(thread, "_target", None), "__module__", "").startswith("torch._inductor")
-    }
+    ]
+    # After a fork, Python may still report the parent's id for the main thread.
+    ids = [os.getpid() if thread is threading.main_thread() else thread.native_id for thread in others]
+    return {native_id: _cpu_time(native_id) for native_id in ids if native_id}
 
 
 def _others_ran_since(clocks: Clocks) -> bool:

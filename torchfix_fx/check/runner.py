@@ -1,0 +1,98 @@
+"""Runs scenarios on stock and patched torch side by side, and turns each pair of outcomes into a verdict."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from torchfix_fx.check import worker
+from torchfix_fx.check.harness import Scenario
+from torchfix_fx.check.worker import FAULT, NOT_APPLICABLE, OK
+from torchfix_fx.scenarios import SCENARIOS
+from torchfix_fx.settings import normalise
+
+FIXED, FINE_UPSTREAM, KNOWN_LIMIT, FAILING = "fixed", "fine upstream", "known limit", "failing"
+VERDICTS = (FIXED, FINE_UPSTREAM, KNOWN_LIMIT, FAILING, NOT_APPLICABLE)
+
+
+def select(names: list[str]) -> list[Scenario]:
+    """The scenarios with these names, or of the patches or groups with these names. No name: all."""
+    chosen: dict[str, Scenario] = {} if names else dict(SCENARIOS)
+    for name in names:
+        matches = {key: each for key, each in SCENARIOS.items() if normalise(name) in _names_of(each)}
+        if not matches:
+            valid = sorted({alias for each in SCENARIOS.values() for alias in _names_of(each)})
+            raise LookupError(f"no scenario, patch or group is called {name!r}. Valid: {', '.join(valid)}")
+        chosen.update(matches)
+    return list(chosen.values())
+
+
+def group_of(scenario: Scenario) -> str:
+    return normalise(scenario.run.__module__.rpartition(".")[2])
+
+
+def _names_of(scenario: Scenario) -> set[str]:
+    return {scenario.name, group_of(scenario), scenario.patch or scenario.name}
+
+
+def environment(patched: bool, gpu: bool = False) -> dict[str, str]:
+    env = {**os.environ, "OMP_NUM_THREADS": "1"}
+    env.pop("PYTHONWARNINGS", None)
+    if not patched:
+        env["TORCHFIX_FX_DISABLE"] = "1"
+    if not gpu:
+        env["CUDA_VISIBLE_DEVICES"] = ""  # A process that has touched a GPU can't fork.
+    return env
+
+
+def check(scenarios: list[Scenario]) -> Iterator[dict[str, Any]]:
+    """Yield each scenario's result as soon as it is known."""
+    for gpu in (False, True):
+        batch = [each for each in scenarios if each.gpu == gpu]
+        if gpu and batch and not torch.cuda.is_available():
+            absent = {"result": NOT_APPLICABLE, "detail": "no GPU", "log": ""}
+            yield from (_result(each, absent, absent) for each in batch)
+        elif batch:
+            with closing(_outcomes(batch, False)) as stock, closing(_outcomes(batch, True)) as patched:
+                next(stock), next(patched)  # Start both, so that they run at the same time.
+                yield from map(_result, batch, stock, patched)
+
+
+def _outcomes(batch: list[Scenario], patched: bool) -> Any:
+    command = [sys.executable, "-m", worker.__name__, *(each.name for each in batch)]
+    env = environment(patched, batch[0].gpu)
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+        try:
+            yield None
+            lines = (line for line in process.stdout or () if line.startswith('{"result"'))
+            for _ in batch:
+                yield json.loads(next(lines, "null")) or {"result": FAULT, "detail": "its worker died", "log": ""}
+            process.wait(10)
+        finally:
+            process.kill()
+
+
+def _result(scenario: Scenario, stock: dict[str, str], patched: dict[str, str]) -> dict[str, Any]:
+    if patched["result"] == FAULT:
+        verdict = KNOWN_LIMIT if scenario.limit and stock["result"] == FAULT else FAILING
+    elif patched["result"] == OK:
+        verdict = FIXED if stock["result"] == FAULT else FINE_UPSTREAM
+    else:
+        verdict = NOT_APPLICABLE
+    return {
+        "name": scenario.name,
+        "verdict": verdict,
+        "patch": scenario.patch,
+        "opt_in": scenario.patch in worker.OPT_IN,
+        "stock": stock["result"],
+        "patched": patched["result"],
+        "detail": patched["detail"] or stock["detail"],
+        "log": patched["log"] if verdict == FAILING else "",
+    }

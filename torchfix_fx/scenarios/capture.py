@@ -1,0 +1,262 @@
+"""make_fx, export and higher-order operators on several threads."""
+
+from __future__ import annotations
+
+import io
+import math
+import threading
+from typing import Any
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _python_dispatch
+
+from torchfix_fx.check.harness import (
+    Backend,
+    Pause,
+    Task,
+    beside,
+    checked_call,
+    expect,
+    expect_close,
+    expect_error,
+    needs,
+    scenario,
+    wait,
+    warm_call,
+)
+from torchfix_fx.scenarios import activities
+from torchfix_fx.scenarios.activities import Pausing, X
+
+
+def _beside_other_decompositions(body: Any) -> None:
+    """Trace `body` while a make_fx that began later, and turns sin into zero, is under way."""
+    begun, other_begun, recorded = threading.Event(), threading.Event(), threading.Event()
+
+    def other(x: Any) -> Any:
+        other_begun.set()
+        wait(recorded)
+        return x.sin()
+
+    def trace_other() -> Any:
+        wait(begun)
+        return make_fx(other, decomposition_table={torch.ops.aten.sin.default: lambda x: x * 0})(X)
+
+    def mine(x: Any) -> Any:
+        begun.set()
+        wait(other_begun)
+        result = body(x)
+        recorded.set()
+        others.append(task.result())
+        return result
+
+    task, others = Task(trace_other), list[Any]()
+    expect_close(make_fx(mine)(X)(X), X.sin())
+    expect_close(others[0](X), X * 0)
+
+
+@scenario("make-fx-state")
+def make_fx_keeps_its_decompositions() -> None:
+    _beside_other_decompositions(torch.sin)
+
+
+@scenario("make-fx-state")
+def cond_keeps_its_tracer() -> None:
+    branches = (lambda x: (x.sin(),), lambda x: (x.cos(),))
+    _beside_other_decompositions(lambda x: torch.ops.higher_order.cond(x.sum() > 0, *branches, (x,))[0])
+
+
+@scenario("node-metadata")
+def node_metadata_stays_with_its_trace() -> None:
+    with beside(activities.compile_aot):
+        traced = torch.fx.symbolic_trace(lambda x: x.sin())
+    traces = "".join(node.stack_trace or "" for node in traced.graph.nodes)
+    expect("function_of_the_other_thread" not in traces, "nodes carry the other thread's stack trace")
+
+
+@scenario("node-metadata")
+def no_recompile_during_annotation() -> None:
+    needs(hasattr(torch.fx.traceback, "annotate"), "fx.traceback.annotate")
+
+    def annotate(pause: Pause) -> None:
+        with torch.fx.traceback.annotate({"stage": 1}):
+            pause()
+
+    call = warm_call()
+    with beside(annotate):
+        call()
+
+
+@scenario("dispatch-state")
+def compile_during_dispatch_mode() -> None:
+    call = checked_call()
+    with beside(activities.dispatch_mode):
+        call()
+    call()
+
+
+@scenario("dispatch-state")
+def crossed_dispatch_modes() -> None:
+    with beside(activities.dispatch_mode) as finish:
+        activities.dispatch_mode(finish)
+    expect(not _python_dispatch.is_in_torch_dispatch_mode(), "a mode is still reported active")
+    warm_call()
+
+
+@scenario("dispatch-state")
+def export_finishes_during_compile() -> None:
+    with beside(activities.export) as finish:
+        activities.compile_backend(finish)
+
+
+@scenario("graph-module-state")
+def graph_module_built_during_compile() -> None:
+    graph = torch.fx.symbolic_trace(lambda x: x.sin()).graph
+    with beside(activities.compile_backend):
+        built = torch.fx.GraphModule(torch.nn.Module(), graph)
+    warm_call(built)
+
+
+@scenario("export-state")
+def export_during_export() -> None:
+    with beside(activities.export):
+        activities.export(bool)
+
+
+@scenario("export-state")
+def crossed_exports_restore_backends() -> None:
+    before = (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled)
+    with beside(activities.export) as finish:
+        activities.export(finish)
+    expect((torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled) == before, "backends stay off")
+
+
+@scenario("export-builtins")
+def builtins_during_export() -> None:
+    small, large = torch.tensor(1.0), torch.tensor(2.0)
+    with beside(activities.export):
+        expect(repr(math.pow(2, 3)) == "8.0", "math.pow changed")
+        expect(max(small, large) is large and min(small, large) is small, "max or min changed")
+
+
+@scenario("dynamo-sees-originals")
+def no_recompile_during_export() -> None:
+    call = warm_call(lambda x: x * max(x.ndim, 2) + math.pow(min(x.ndim, 3), 2))
+    with beside(activities.export):
+        call()
+
+
+@scenario("export-load")
+def load_during_load() -> None:
+    from torch._export.serde.serialize import GraphModuleDeserializer
+
+    model, archive = torch.nn.Linear(4, 4), io.BytesIO()
+    torch.export.save(torch.export.export(model, (X,)), archive)
+    stock_step, here = GraphModuleDeserializer.deserialize_graph, threading.local()
+
+    def step(*args: Any) -> Any:
+        here.pause()
+        return stock_step(*args)
+
+    def load(pause: Pause) -> None:
+        here.pause = pause
+        expect_close(torch.export.load(io.BytesIO(archive.getvalue())).module()(X), model(X))
+
+    GraphModuleDeserializer.deserialize_graph = step
+    with beside(load):
+        load(bool)
+
+
+@scenario("export-keeps-caches", limit=torch.__version__ < "2.10")
+def no_recompile_after_strict_export() -> None:
+    model = Pausing(bool)
+    call = warm_call(model)
+    Task(lambda: torch.export.export(Pausing(bool), (X,), strict=True)).result()
+    call()
+
+
+@scenario("export-compile-lock")
+def strict_export_waits_for_a_compile() -> None:
+    model = torch.nn.Linear(4, 4)
+    with beside(activities.compile_backend) as finish:
+        task = Task(lambda: torch.export.export(model, (X,), strict=True))
+        task.wait_until_inside("turn", "reset", "__call__")
+        expect(task.thread.is_alive(), "Dynamo ran on two threads at once")
+        finish()
+    expect_close(task.result().module()(X), model(X))
+
+
+@scenario("export-compile-lock")
+def compile_waits_for_run_decompositions() -> None:
+    needs(torch.__version__ >= "2.6", "decomposition table that keeps composite operators")
+    program = torch.export.export(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), (X,))
+    layer, graphs = torch.nn.Linear(4, 4), list[str]()
+
+    def decompose(pause: Pause) -> None:
+        program.run_decompositions({torch.ops.aten.tanh.default: lambda x: (pause(), x.sigmoid())[1]})
+
+    def record(graph: Any, inputs: Any) -> Any:
+        graphs.append(graph.code)
+        return graph.forward
+
+    def compile_linear() -> None:
+        from torch._dynamo.backends.common import aot_autograd
+
+        with torch.inference_mode():
+            torch.compile(lambda x: layer(x), backend=aot_autograd(fw_compiler=record))(X)
+
+    compile_linear()
+    with beside(decompose) as finish:
+        task = Task(compile_linear)
+        task.wait_until_inside("__call__")
+        finish()
+    task.result()
+    expect(len(graphs) == 2 and graphs[0] == graphs[1], "the compile used the export's decompositions")
+
+
+@scenario("aot-switches")
+def cuda_rng_setter_during_compile() -> None:
+    def analyse(pause: Pause) -> None:
+        @torch.compiler.allow_in_graph
+        def identity(x: Any) -> Any:
+            if torch.cuda.set_rng_state is not setter:
+                pause()
+            return x * 1
+
+        torch.compile(lambda x: identity(x), backend="aot_eager")(X)
+
+    setter = torch.cuda.set_rng_state
+    with beside(analyse), expect_error(TypeError):
+        torch.cuda.set_rng_state()  # The real one wants an argument; AOTAutograd's mock takes anything.
+
+
+@scenario("aot-switches")
+def crossed_aot_traces_restore_anomaly_mode() -> None:
+    def trace_ahead_of_time(pause: Pause) -> None:
+        from torch._functorch.aot_autograd import aot_export_module
+
+        inner = activities.pausing_identity(pause)
+        graph = torch.fx.Graph()
+        graph.output((graph.call_function(inner, (graph.placeholder("x"),)),))
+        aot_export_module(torch.fx.GraphModule(torch.nn.Module(), graph), (X,), trace_joint=False)
+
+    with beside(activities.compile_aot) as finish:
+        trace_ahead_of_time(finish)
+    expect(not torch.is_anomaly_enabled(), "anomaly detection stays on")
+
+
+@scenario("fx-hooks")
+def interrupted_captures_leave_nothing_behind() -> None:
+    def interrupt() -> None:
+        raise KeyboardInterrupt
+
+    before = (dict(vars(torch.nn.Module)), math.pow, max, torch.backends.mkldnn.enabled)
+    with beside(activities.symbolic_trace):
+        for capture in (activities.symbolic_trace, activities.export, lambda stop: make_fx(Pausing(stop))(X)):
+            with expect_error(KeyboardInterrupt):
+                capture(interrupt)
+        with expect_error(KeyboardInterrupt):
+            torch.compile(lambda x: x.tan(), backend=Backend(on_compile=interrupt))(X)
+    expect((dict(vars(torch.nn.Module)), math.pow, max, torch.backends.mkldnn.enabled) == before, "state stays")
+    expect(not torch.compiler.is_compiling(), "is_compiling() stays true")
+    Task(warm_call).result()
