@@ -35,14 +35,15 @@ def ORIGINAL_OR_STAND_IN(builder: Any, guard: Any, accepted: tuple[object, ...])
 
 def apply(edits: Edits) -> None:
     _guard_on_either(edits)
+    _know_max_and_min(edits)
     _look_through_methods(edits)
 
 
 def _guard_on_either(edits: Edits) -> None:
     builder, fx = sys.modules[f"{VARIABLES}.builder"], sys.modules["torch.fx._symbolic_trace"]
     stock_build = builder.VariableBuilder.__call__
-    always = (*vars(math).values(), builtins.max, builtins.min)
-    coverable = {id(stand_ins.original_of(value)) for value in always if callable(value)}
+    of_math = {id(value) for value in vars(math).values() if callable(value)}
+    coverable = of_math | {id(stand_ins.original_of(value)) for value in (builtins.max, builtins.min)}
     function_types = (type(math.sqrt), type(apply))
 
     def may_be_covered(value: Any) -> bool:
@@ -54,6 +55,8 @@ def _guard_on_either(edits: Edits) -> None:
     @edits.replace(builder.VariableBuilder, "__call__")
     def build(self: Any, value: Any) -> Any:
         if type(value) not in function_types or not may_be_covered(value):
+            return stock_build(self, value)
+        if id(value) in of_math and hasattr(self.source, "member"):  # math.sqrt needs no help; a bare sqrt does.
             return stock_build(self, value)
         output, original = self.tx.output, stand_ins.original_of(value)
         if _is_portable(output) or stand_ins.is_covered_here(original) or _is_pinned(self.source):
@@ -75,13 +78,26 @@ def _is_pinned(source: Any) -> bool:
     return str(getattr(source, "global_name", "")).startswith(PINNED)
 
 
+def _method_as_seen_here(found: Any) -> Any:
+    return found if id(found) in stand_ins.originals else stand_ins.as_seen_here(found)
+
+
+def _know_max_and_min(edits: Edits) -> None:
+    """Dynamo tells max from min by comparing with the builtins, so it would mistake one for the other."""
+    for module in (f"{VARIABLES}.builtin", f"{VARIABLES}.lazy"):
+        for name in ("max", "min"):
+            edits.set(sys.modules[module], name, stand_ins.original_of(getattr(builtins, name)))
+    list_builtins = sys.modules["torch._dynamo.trace_rules"]._builtin_function_ids.lazy_initializer
+    edits.redirect(list_builtins, {"builtins.__dict__.items": lambda: stand_ins.Snapshot(vars(builtins)).items()})
+
+
 def _look_through_methods(edits: Edits) -> None:
     def unwrap_result(owner: Any, name: str, everywhere: bool = False) -> None:
         stock_lookup = getattr(owner, name)
 
         @edits.replace(owner, name, everywhere=everywhere)
         def lookup(*args: Any, **kwargs: Any) -> Any:
-            return stand_ins.method_as_seen_here(stock_lookup(*args, **kwargs))
+            return _method_as_seen_here(stock_lookup(*args, **kwargs))
 
     user_defined = sys.modules[f"{VARIABLES}.user_defined"]
     for variable in (user_defined.UserDefinedObjectVariable, user_defined.UserDefinedClassVariable):
@@ -90,7 +106,7 @@ def _look_through_methods(edits: Edits) -> None:
                 unwrap_result(variable, name)
 
     def getattr_static(*args: Any) -> Any:
-        return stand_ins.method_as_seen_here(inspect.getattr_static(*args))
+        return _method_as_seen_here(inspect.getattr_static(*args))
 
     utils = sys.modules["torch._dynamo.utils"]
     edits.redirect(utils.get_custom_getattr, {"inspect.getattr_static": getattr_static})
@@ -101,7 +117,7 @@ def _look_through_methods(edits: Edits) -> None:
     @edits.replace(super_variable, "_resolved_getattr_and_source")
     def resolve(*args: Any) -> Any:
         found, source = stock_resolve(*args)
-        return stand_ins.method_as_seen_here(found), source
+        return _method_as_seen_here(found), source
 
 
 PATCH = Patch(
@@ -110,6 +126,9 @@ PATCH = Patch(
         Target(f"{VARIABLES}.builder:VariableBuilder.__call__", "self, value"),
         Target(f"{VARIABLES}.misc:SuperVariable._resolved_getattr_and_source", "self, tx, name"),
         Target(f"{VARIABLES}.user_defined:UserDefinedObjectVariable._getattr_static", "self, name"),
+        Target(f"{VARIABLES}.builtin:BuiltinVariable"),
+        Target(f"{VARIABLES}.lazy:LazyVariableTracker"),
+        Target("torch._dynamo.trace_rules:_builtin_function_ids.lazy_initializer", ""),
         Target("torch._dynamo.utils:get_custom_getattr", "value, ignore_nn_module_getattr"),
         Target("torch._dynamo.guards:GuardBuilder.get_guard_manager", "self, guard"),
         Target("torch._dynamo.output_graph:OutputGraph.install_global_by_id", "self, prefix, value"),

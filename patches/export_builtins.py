@@ -18,7 +18,7 @@ MODULE = "torch._export.non_strict_utils"
 
 
 def apply(edits: Edits) -> None:
-    modules: dict[str, object] = {"builtins": Covering(vars(builtins)), "math": Covering(vars(math))}
+    modules: dict[str, object] = {"builtins": Covering(builtins), "math": Covering(math)}
     edits.redirect(sys.modules[MODULE]._override_builtin_ops, modules)
 
 

@@ -31,13 +31,17 @@ def apply(edits: Edits) -> None:
         with locked, stock_override(operators, *args, **kwargs):
             yield
 
-    if hasattr(dynamo, "fullgraph_capture"):
-        stock_capture = dynamo.fullgraph_capture
+    def lock_around(owner: Any, name: str, everywhere: bool = False) -> None:
+        stock_step = getattr(owner, name)
 
-        @edits.replace(dynamo, "fullgraph_capture", everywhere=True)
-        def fullgraph_capture(*args: Any, **kwargs: Any) -> Any:
+        @edits.replace(owner, name, everywhere=everywhere)
+        def step(*args: Any, **kwargs: Any) -> Any:
             with threads.turn(dynamo.compile_lock, "a compile"):
-                return stock_capture(*args, **kwargs)
+                return stock_step(*args, **kwargs)
+
+    if hasattr(dynamo, "fullgraph_capture"):
+        lock_around(dynamo, "fullgraph_capture", everywhere=True)
+        lock_around(dynamo.CheckFunctionManager, "__init__")  # It evaluates guards in a shared scope.
 
 
 PATCH = Patch(
@@ -48,6 +52,7 @@ PATCH = Patch(
             "(ops_to_preserve, decomp_table|cia_ops_to_callable)(, safe)?",
         ),
         Target(f"{DYNAMO}:compile_lock"),
+        Target(f"{DYNAMO}:CheckFunctionManager.__init__", "self, f_code, output_graph.*", since="2.9"),
         Target(f"{DYNAMO}:fullgraph_capture", "(frame|mod, args, kwargs).*", since="2.9"),
     ],
     apply,

@@ -14,7 +14,7 @@ from typing import Any
 from torchfix_fx import stand_ins
 from torchfix_fx.edits import Edits
 from torchfix_fx.patch import Patch, Target
-from torchfix_fx.stand_ins import Cover
+from torchfix_fx.stand_ins import Cover, Snapshot
 
 MODULE = "torch.fx._symbolic_trace"
 
@@ -31,16 +31,6 @@ class _LendingCover(Cover):
     def revert(self) -> None:
         stand_ins.lenders.pop(id(self.tracer), None)
         super().revert()
-
-
-class _Snapshot(dict[str, Any]):
-    """A namespace as it is without stand-ins, safe to walk while other threads add globals."""
-
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        with stand_ins.lock:
-            super().__init__(namespace)
-            self.update(stand_ins.uncovered(namespace))
-        self.namespace = namespace
 
 
 def _symbolic_tracer_of(hook: Callable[..., Any]) -> Any:
@@ -62,7 +52,7 @@ def apply(edits: Edits) -> None:
 
     @edits.replace(fx._Patcher, "patch")
     def patch(patcher: Any, frame_dict: Any, name: str, new_fn: Any, deduplicate: bool = True) -> None:
-        namespace = frame_dict.namespace if type(frame_dict) is _Snapshot else frame_dict
+        namespace = frame_dict.namespace if type(frame_dict) is Snapshot else frame_dict
         cover = Cover(namespace, name, stand_ins.as_seen_here(new_fn))
         patcher.patches_made.append(cover)
         cover.patch()
@@ -91,7 +81,7 @@ def apply(edits: Edits) -> None:
         # A tracer made during another thread's trace has noted the ids of stand-ins.
         misread = stand_ins.originals.keys() & function_ids
         function_ids = {*function_ids, *(id(stand_ins.originals[key]) for key in misread)}
-        snapshot = _Snapshot(frame_dict)
+        snapshot = Snapshot(frame_dict)
         patcher.visited.discard(id(snapshot))  # An earlier snapshot may have had this address.
         stock_check(patcher, snapshot, function_ids, **options)
         patcher.visited.discard(id(snapshot))

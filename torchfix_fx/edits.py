@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import itertools
 import sys
 import threading
@@ -21,6 +20,16 @@ _ABSENT = object()
 _holder_numbers = itertools.count()
 # Each recompiled function's first code and its renames so far, so that two patches can share a function.
 _recompiled: dict[FunctionType, tuple[CodeType, Renames]] = {}
+
+
+class PassesForModule(type):
+    """The metaclass for a module's class. Dynamo and cloudpickle look modules up by their exact type."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is ModuleType
+
+    def __hash__(cls) -> int:
+        return hash(ModuleType)
 
 
 class Edits:
@@ -91,10 +100,8 @@ class Edits:
         self.follow(module, values, *idle)
 
         # Other modules reach the globals as attributes.
-        members: dict[str, object] = {name: _forward(values, name) for name in idle}
-        members["__reduce__"] = lambda _: (importlib.import_module, (module.__name__,))
         self.on_undo(setattr, module, "__class__", type(module))
-        module.__class__ = type("module", (type(module),), members)
+        module.__class__ = PassesForModule("module", (type(module),), {name: _forward(values, name) for name in idle})
         return values
 
     def follow(self, module: ModuleType, holder: object, *names: str) -> None:

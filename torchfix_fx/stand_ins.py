@@ -1,6 +1,6 @@
 """Turns torch's temporary, process-wide monkey patches into ones that only their own thread sees.
 
-While any thread covers a slot such as `math.sqrt` or `nn.Module.__call__`, the slot holds a stand-in.
+While any thread covers a slot such as `builtins.max` or `nn.Module.__call__`, the slot holds a stand-in.
 It gives that thread its replacement, and all others the original. The last one out puts the original back.
 """
 
@@ -9,15 +9,19 @@ from __future__ import annotations
 import builtins
 import functools
 import inspect
+import math
 import sys
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 from torchfix_fx import threads
+from torchfix_fx.edits import PassesForModule
 
 Table = dict[int, list["Cover"]]  # id(original) -> one thread's covers of it, newest last
 _ABSENT = object()
+_MATH = vars(math)
 
 
 class _Own(threading.local):
@@ -30,57 +34,10 @@ lock = threads.new_lock()
 # Both are for good: Dynamo's guards, and user code, may hold on to a stand-in.
 originals: dict[int, Any] = {}  # id(stand-in) -> original
 _stand_ins: dict[int, Callable[..., Any]] = {}  # id(original) -> stand-in
-# id(namespace) -> name -> what was there, and who covers it now.
+# id(namespace or class) -> name -> what was there, and who covers it now.
 _slots: dict[int, dict[str, tuple[object, list[Cover]]]] = {}
-# The tables of FX tracers at work, for the threads that their traced code hands proxies to.
+# The symbolic tracers at work, and their tables, for the threads that traced code hands proxies to.
 lenders: dict[int, tuple[Any, Table]] = {}
-
-
-def original_of(value: Any) -> Any:
-    return value.original if type(value) is _Method else originals.get(id(value), value)
-
-
-def as_seen_here(value: Any) -> Any:
-    """What a stand-in means to this thread."""
-    original = original_of(value)
-    covers = own.table.get(id(original)) if original is not value else None
-    return covers[-1].replacement if covers else original
-
-
-def method_as_seen_here(value: Any) -> Any:
-    return as_seen_here(value) if type(value) is _Method else value
-
-
-def is_covered_here(original: Any) -> bool:
-    return bool(own.table.get(id(original)))
-
-
-def was_covered(original: Any) -> bool:
-    return id(original) in _stand_ins
-
-
-def uncovered(namespace: dict[str, Any]) -> dict[str, Any]:
-    """The originals of a namespace's covered slots."""
-    with lock:
-        return {name: covers[0].original for name, (_, covers) in _slots.get(id(namespace), {}).items()}
-
-
-def stand_in_for(original: Any) -> Callable[..., Any]:
-    if (known := _stand_ins.get(id(original))) is not None:
-        return known
-    key = id(original)
-
-    @functools.wraps(original)
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
-        covers = own.table.get(key) or (lenders and _lent_table(args, kwargs).get(key))
-        return (covers[-1].replacement if covers else original)(*args, **kwargs)
-
-    # The marks by which FX and TorchScript know to look behind a wrapper.
-    vars(stand_in).update(_fx_already_patched=True, __prepare_scriptable__=lambda: original)
-    with lock:
-        known = _stand_ins.setdefault(key, stand_in)
-        originals[id(known)] = original
-    return known
 
 
 class Cover:
@@ -90,50 +47,33 @@ class Cover:
 
     def __init__(self, owner: dict[str, Any] | type, name: str, replacement: Any) -> None:
         self.owner, self.name, self.replacement = owner, name, replacement
-        self.original: Any = None
         self.table: Table | None = None
 
     def patch(self) -> None:
-        owner, name = self.owner, self.name
-        with lock:
-            if self.table is not None:
-                return
-            slots = _slots.setdefault(id(owner), {})
-            if name in slots:
-                original = slots[name][1][0].original
-            elif isinstance(owner, dict):
-                original = original_of(owner[name] if name in owner else getattr(builtins, name))
-                slots[name] = (owner.get(name, _ABSENT), [])
-                owner[name] = stand_in_for(original)
-            else:
-                original = original_of(inspect.getattr_static(owner, name))
-                slots[name] = (vars(owner).get(name, _ABSENT), [])
-                setattr(owner, name, _Method(original))
-            self.original, self.table = original, own.table
-            slots[name][1].append(self)
-            self.table.setdefault(id(original), []).append(self)
-
-    def revert(self) -> None:
-        owner, name = self.owner, self.name
         with lock:
             if self.table is None:
-                return
-            self.table[id(self.original)].remove(self)
-            self.table = None
-            slots = _slots[id(owner)]
-            before, covers = slots[name]
-            covers.remove(self)
-            if covers:
-                return
-            del slots[name]
-            if not slots:
-                del _slots[id(owner)]
-            if before is _ABSENT:
-                owner.pop(name, None) if isinstance(owner, dict) else delattr(owner, name)
-            elif isinstance(owner, dict):
-                owner[name] = before
-            else:
-                setattr(owner, name, before)
+                slots = _slots.setdefault(id(self.owner), {})
+                if self.name in slots:
+                    self.original: Any = slots[self.name][1][0].original
+                else:
+                    self.original, before = _put_stand_in(self.owner, self.name)
+                    slots[self.name] = (before, [])
+                slots[self.name][1].append(self)
+                self.table = own.table
+                self.table.setdefault(id(self.original), []).append(self)
+
+    def revert(self) -> None:
+        with lock:
+            if self.table is not None:
+                self.table[id(self.original)].remove(self)
+                self.table, slots = None, _slots[id(self.owner)]
+                before, covers = slots[self.name]
+                covers.remove(self)
+                if not covers:
+                    del slots[self.name]
+                    if not slots:
+                        del _slots[id(self.owner)]
+                    _put_back(self.owner, self.name, before)
 
     __enter__ = patch
 
@@ -141,27 +81,65 @@ class Cover:
         self.revert()
 
 
-class Covering:
-    """Takes the place of a module in code that patches it by assignment and then restores it."""
+def _put_stand_in(owner: dict[str, Any] | type, name: str) -> tuple[Any, object]:
+    """Returns the original, and what the slot itself held."""
+    if owner is _MATH:
+        if type(math) is not _Math:
+            math.__class__ = _Math
+        return _MATH[name], None
+    if isinstance(owner, dict):
+        before = owner.get(name, _ABSENT)
+        original = original_of(getattr(builtins, name) if before is _ABSENT else before)
+        owner[name] = stand_in_for(original)
+    else:
+        before, original = vars(owner).get(name, _ABSENT), original_of(inspect.getattr_static(owner, name))
+        setattr(owner, name, _Method(original))
+    return original, before
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
-        vars(self)["_namespace"] = namespace
 
-    def __getattr__(self, name: str) -> Any:
-        return as_seen_here(self._namespace[name])
+def _put_back(owner: dict[str, Any] | type, name: str, before: object) -> None:
+    if owner is _MATH:
+        if id(_MATH) not in _slots:
+            math.__class__ = ModuleType
+    elif isinstance(owner, dict):
+        owner.pop(name, None) if before is _ABSENT else owner.update({name: before})
+    else:
+        delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        with lock:
-            _, covers = _slots.get(id(self._namespace), {}).get(name, (None, []))
-            mine = [cover for cover in covers if cover.table is own.table]
-        if mine and value is (mine[-2].replacement if len(mine) > 1 else mine[-1].original):
-            mine[-1].revert()
-        else:
-            Cover(self._namespace, name, value).patch()
+
+def stand_in_for(original: Any) -> Callable[..., Any]:
+    """The stand-in for a global: a function, since a dict can't answer differently for each thread."""
+    key = id(original)
+    if key in _stand_ins:
+        return _stand_ins[key]
+
+    @functools.wraps(original)
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        covers = own.table.get(key) or (lenders and _lent_table(args, kwargs).get(key))
+        return (covers[-1].replacement if covers else original)(*args, **kwargs)
+
+    # The marks by which FX and TorchScript know to look behind a wrapper.
+    vars(stand_in).update(_fx_already_patched=True, __prepare_scriptable__=lambda: original)
+    with lock:
+        originals[id(_stand_ins.setdefault(key, stand_in))] = original
+    return _stand_ins[key]
+
+
+class _Math(ModuleType, metaclass=PassesForModule):
+    """The stand-in for math's functions. Others get the originals, which torch keeps in tables and tests."""
+
+    def __getattribute__(self, name: str) -> Any:
+        value = ModuleType.__getattribute__(self, name)
+        covers = own.table.get(id(value))
+        if not covers and lenders and name[0] != "_" and (caller := sys._getframe().f_back):
+            proxy_class = sys.modules["torch.fx.proxy"].Proxy
+            proxies = [each for each in list(caller.f_locals.values()) if issubclass(type(each), proxy_class)]
+            covers = _lent_table(proxies).get(id(value))
+        return covers[-1].replacement if covers else value
 
 
 class _Method:
-    """The stand-in for a method. Other threads get the original itself, whose identity Dynamo tests."""
+    """The stand-in for a method. Others get the original itself, whose identity Dynamo tests."""
 
     def __init__(self, original: Any) -> None:
         self.original = original
@@ -193,10 +171,58 @@ def _is_being_traced(module: object) -> bool:
     return any(module in (getattr(tracer, "submodule_paths", ()) or ()) for tracer, _ in list(lenders.values()))
 
 
-def _lent_table(args: object, kwargs: object) -> Table:
+def _lent_table(*arguments: object) -> Table:
     """A call with a tracer's proxies is part of that trace, whichever thread makes it."""
-    proxy = sys.modules["torch.fx._symbolic_trace"]._find_proxy(args, kwargs)
+    proxy = sys.modules["torch.fx._symbolic_trace"]._find_proxy(*arguments)
     return {} if proxy is None else lenders.get(id(proxy.tracer), (None, {}))[1]
+
+
+def original_of(value: Any) -> Any:
+    return value.original if type(value) is _Method else originals.get(id(value), value)
+
+
+def as_seen_here(value: Any) -> Any:
+    """What a stand-in means to this thread. Anything else is returned as it is."""
+    original = original_of(value)
+    covers = own.table.get(id(original)) if original is not value else None
+    return covers[-1].replacement if covers else original
+
+
+def is_covered_here(original: Any) -> bool:
+    return bool(own.table.get(id(original)))
+
+
+def was_covered(original: Any) -> bool:
+    return id(original) in _stand_ins
+
+
+class Snapshot(dict[str, Any]):
+    """A namespace as it is without stand-ins, safe to walk while other threads add globals."""
+
+    def __init__(self, namespace: dict[str, Any]) -> None:
+        with lock:
+            super().__init__(namespace)
+            self.update({name: covers[0].original for name, (_, covers) in _slots.get(id(namespace), {}).items()})
+        self.namespace = namespace
+
+
+class Covering:
+    """Takes the place of a module in code that patches it by assignment and then restores it."""
+
+    def __init__(self, module: ModuleType) -> None:
+        vars(self)["_module"] = module
+
+    def __getattr__(self, name: str) -> Any:
+        return as_seen_here(getattr(self._module, name))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        with lock:
+            _, covers = _slots.get(id(vars(self._module)), {}).get(name, (None, []))
+            mine = [cover for cover in covers if cover.table is own.table]
+        if mine and value is (mine[-2].replacement if len(mine) > 1 else mine[-1].original):
+            mine[-1].revert()
+        else:
+            Cover(vars(self._module), name, value).patch()
 
 
 def _drop_covers_of_lost_threads() -> None:

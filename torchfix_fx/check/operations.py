@@ -131,6 +131,7 @@ def global_state() -> dict[str, object]:
     return {
         **{f"nn.Module.{name}": value for name, value in vars(torch.nn.Module).items()},
         **{f"math.{name}": value for name, value in vars(math).items() if callable(value)},
+        "math's class": type(math) is type(os),
         "max and min": (builtins.max, builtins.min),
         "torch.cuda.set_rng_state": torch.cuda.set_rng_state,
         "backends": (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled),

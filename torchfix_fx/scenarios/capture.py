@@ -146,6 +146,26 @@ def no_recompile_during_export() -> None:
         call()
 
 
+@scenario("dynamo-sees-originals")
+def first_compile_during_export() -> None:
+    call = checked_call(lambda x: x * max(x.sum(), x.prod()) + min(x.sum(), 3), fullgraph=True)
+    with beside(activities.export):
+        call()
+    call()
+
+
+@scenario("fx-hooks")
+def export_during_trace() -> None:
+    class Rounding(torch.nn.Module):
+        def forward(self, x: Any) -> Any:
+            return x * math.ceil(x.shape[0] / 3)
+
+    sizes = {"x": {0: torch.export.Dim("size", max=64)}}
+    with beside(activities.symbolic_trace):
+        program = torch.export.export(Rounding(), (X,), dynamic_shapes=sizes, strict=False)
+    expect_close(program.module()(torch.ones(7)), torch.full((7,), 3.0))
+
+
 @scenario("export-load")
 def load_during_load() -> None:
     from torch._export.serde.serialize import GraphModuleDeserializer
@@ -176,14 +196,17 @@ def no_recompile_after_strict_export() -> None:
 
 
 @scenario("export-compile-lock")
-def strict_export_waits_for_a_compile() -> None:
-    model = torch.nn.Linear(4, 4)
-    with beside(activities.compile_backend) as finish:
-        task = Task(lambda: torch.export.export(model, (X,), strict=True))
-        task.wait_until_inside("turn", "reset", "__call__")
+def compile_waits_for_strict_export() -> None:
+    def export(pause: Pause) -> None:
+        factor = torch.compiler.assume_constant_result(lambda: (pause(), 2)[1])
+        model = Pausing(bool, lambda x: x * factor())
+        expect_close(torch.export.export(model, (X,), strict=True).module()(X), X * 2)
+
+    with beside(export):
+        task = Task(warm_call)
+        task.wait_until_inside("__call__")
         expect(task.thread.is_alive(), "Dynamo ran on two threads at once")
-        finish()
-    expect_close(task.result().module()(X), model(X))
+    task.result()
 
 
 @scenario("export-compile-lock")

@@ -83,13 +83,13 @@ def dynamo_folds_the_state_checks() -> None:
     def function(x: Any) -> Any:
         if fx.is_fx_tracing() or is_in_torch_dispatch_mode(False) or not torch.compiler.is_compiling():
             return x - 100
-        return layer(x)
+        return torch.vmap(torch.abs)(layer(x))  # It imports from torch.compiler as it runs.
 
     layer, backend = torch.nn.Linear(4, 4), Backend()
     compiled = torch.compile(function, backend=backend, fullgraph=True)
-    expect_close(compiled(X), layer(X))
+    expect_close(compiled(X), layer(X).abs())
     activities.symbolic_trace(bool)
-    expect_close(Task(compiled, X).result(), layer(X))
+    expect_close(Task(compiled, X).result(), layer(X).abs())
     backend.expect(compiles=1, runs=2)
 
 
