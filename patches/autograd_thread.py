@@ -25,7 +25,8 @@ def apply(edits: Edits) -> None:
         in_mode = torch._C._len_torch_dispatch_stack() > 0
         return in_mode or fx.CURRENT_PATCHER is not None or threads.is_compiling_here()
 
-    @edits.replace(graph, "_engine_run_backward", everywhere=True)
+    @edits.replace(torch.autograd, "_engine_run_backward")
+    @edits.replace(graph, "_engine_run_backward")
     def run_backward(*args: Any, **kwargs: Any) -> Any:
         for needs_own_backward in threads.needs_own_backward:
             if needs_own_backward():
@@ -40,6 +41,7 @@ PATCH = Patch(
     "autograd-thread",
     [
         Target("torch.autograd.graph:_engine_run_backward", "t_outputs, args, kwargs"),
+        Target("torch.autograd:_engine_run_backward", "t_outputs, args, kwargs"),
         Target("torch.fx._symbolic_trace:CURRENT_PATCHER"),
     ],
     apply,

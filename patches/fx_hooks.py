@@ -67,14 +67,14 @@ def apply(edits: Edits) -> None:
         cover.patch()
 
     # Graphs must name the original. Reusing its stateless recorder pays for the covers' bookkeeping.
-    @edits.replace(fx, "_create_wrapped_func", everywhere=True)
+    @edits.replace(fx, "_create_wrapped_func")
     def create_wrapped_func(orig_fn: Any) -> Any:
         original = stand_ins.originals.get(id(orig_fn), orig_fn)
         if id(original) not in recorders:
             recorders[id(original)] = stock_create(original)
         return recorders[id(original)]
 
-    @edits.replace(fx, "_autowrap_check", everywhere=True)
+    @edits.replace(fx, "_autowrap_check")
     def autowrap_check(patcher: Any, frame_dict: Any, function_ids: set[int], **options: Any) -> None:
         if not patcher.visit_once(frame_dict):
             return
@@ -86,7 +86,7 @@ def apply(edits: Edits) -> None:
         stock_check(patcher, snapshot, function_ids, **options)
         patcher.visited.discard(id(snapshot))
 
-    @edits.replace(fx, "_patch_wrapped_functions", everywhere=True)
+    @edits.replace(fx, "_patch_wrapped_functions")
     def patch_wrapped_functions(patcher: Any, **options: Any) -> None:
         with stand_ins.lock:  # It tests for a name and then reads it; another trace may remove it between.
             stock_patch_wrapped(patcher, **options)

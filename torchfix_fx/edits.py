@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import itertools
 import sys
 import threading
@@ -11,7 +12,7 @@ from collections.abc import Callable, Collection
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
-from torchfix_fx.functions import code_tree, functions_in, layers, mentions, module_namespaces
+from torchfix_fx.functions import code_tree, functions_in, has_names, layers, module_namespaces
 from torchfix_fx.rewrite import Renames, recompile
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -61,7 +62,7 @@ class Edits:
         def decorate(function: F) -> F:
             old = getattr(owner, name)
             functools.update_wrapper(function, old)
-            kind = type(vars(owner).get(name))
+            kind = type(inspect.getattr_static(owner, name))
             self.set(owner, name, kind(function) if kind in (staticmethod, classmethod) else function)
             if everywhere:
                 _rebind_imports(name, old, function)
@@ -106,7 +107,8 @@ class Edits:
 
     def follow(self, module: ModuleType, holder: object, *names: str) -> None:
         """Make all of a module's functions use `holder.name` in place of each named global."""
-        users = [function for function in functions_in(module) if mentions(function, *names)]
+        words = set(names)
+        users = [function for function in functions_in(module) if has_names(function.__code__, words)]
         self._rename(users, holder, {name: name for name in names})
 
     def _rename(self, functions: list[FunctionType], holder: object, names: dict[str, str]) -> Collection[str]:

@@ -13,13 +13,14 @@ from torchfix_fx.edits import Edits
 from torchfix_fx.functions import code_tree, functions_in
 from torchfix_fx.guards import guard_patch
 from torchfix_fx.log import warn_once
-from torchfix_fx.patch import Patch, covers, parse_version, probe
+from torchfix_fx.patch import Patch, Release, covers, parse_version, probe
 from torchfix_fx.patches import PATCHES
 
+OLDEST = (2, 5)
 APPLIED, WAITING, NOT_NEEDED = "applied", "waiting", "not-needed"
 DISABLED, STOOD_DOWN, REVERTED = "disabled", "stood-down", "reverted"
 
-# Nothing is imported under this lock: the import hook takes it while holding a module's own.
+# No watched module is imported under this lock: the hook takes it while holding that module's own.
 _lock = threads.new_lock()
 _patches: dict[str, Patch] = {}
 _states: dict[str, tuple[str, str]] = {}
@@ -98,7 +99,9 @@ def _select() -> None:
     for name, patch in _patches.items():
         if name in disabled:
             _states[name] = (DISABLED, "named in TORCHFIX_FX_DISABLE")
-        elif covers(patch, parse_version(str(torch.__version__))) is False:
+        elif _version()[:2] < OLDEST:
+            _states[name] = (NOT_NEEDED, "this torch is older than any that the package supports")
+        elif covers(patch, _version()) is False:
             _states[name] = (NOT_NEEDED, patch.out_of_range)
         elif patch.opt_in and name not in enabled:
             _states[name] = (DISABLED, f"opt-in: set TORCHFIX_FX_ENABLE={name}")
@@ -108,8 +111,12 @@ def _select() -> None:
     hook.watch(["torch._dynamo.eval_frame"])
 
 
+def _version() -> Release:
+    return parse_version(str(torch.__version__))
+
+
 def _modules_of(patch: Patch) -> list[str]:
-    version = parse_version(str(torch.__version__))
+    version = _version()
     return [target.module for target in patch.targets if covers(target, version)]
 
 
@@ -131,7 +138,7 @@ def _blocker(patch: Patch) -> tuple[str, str] | None:
 
 
 def _try(patch: Patch) -> tuple[str, str]:
-    version, edits = parse_version(str(torch.__version__)), Edits()
+    version, edits = _version(), Edits()
     try:
         probe(patch, version)
         patch.apply(edits)

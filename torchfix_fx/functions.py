@@ -35,7 +35,10 @@ def functions_in(module: ModuleType) -> list[FunctionType]:
     while todo:
         value = todo.pop()
         kind = type(value)  # isinstance() would wake lazy and deprecated objects.
-        if kind in (FunctionType, staticmethod, classmethod, _CACHED):
+        if kind is FunctionType and not hasattr(value, "__wrapped__"):
+            if value.__globals__ is namespace:
+                found[value] = None
+        elif kind in (FunctionType, staticmethod, classmethod, _CACHED):
             for layer in layers(value):
                 if type(layer) is FunctionType and layer.__globals__ is namespace:
                     found[layer] = None
@@ -63,8 +66,13 @@ def code_tree(code: CodeType) -> Iterator[CodeType]:
 
 def mentions(function: Any, *names: str) -> bool:
     """Whether a function's code has the last part of any of these (dotted) names."""
-    words = {name.rpartition(".")[2] for name in names}
-    return any(not words.isdisjoint(code.co_names) for code in code_tree(layers(function)[-1].__code__))
+    return has_names(layers(function)[-1].__code__, {name.rpartition(".")[2] for name in names})
+
+
+def has_names(code: CodeType, words: set[str]) -> bool:
+    if not words.isdisjoint(code.co_names):
+        return True
+    return any(has_names(constant, words) for constant in code.co_consts if type(constant) is CodeType)
 
 
 def parameters_of(function: FunctionType) -> str:

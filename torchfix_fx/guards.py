@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any
 
@@ -16,19 +17,18 @@ def guard_patch(getter: str) -> Patch:
     """The patch for one `module:function` entry of TORCHFIX_FX_GUARD."""
 
     def apply(edits: Edits) -> None:
+        import wrapt  # Loading it takes longer than everything else that `import torch` pays for.
+
         module, _, path = getter.partition(":")
-        *classes, name = path.split(".")
-        owner: Any = sys.modules[module]
-        for attribute in classes:
-            owner = getattr(owner, attribute)
+        owner, name, _ = wrapt.resolve_path(sys.modules[module], path)
         lock_calls(edits, owner, name, threads.new_lock())
 
-    return Patch(f"guard:{getter}", [Target(getter)], apply, since="0")
+    return Patch(f"guard:{getter}", [Target(getter)], apply)
 
 
 def lock_calls(edits: Edits, owner: Any, name: str, lock: Any) -> None:
     """Let one thread at a time into a function or method."""
-    declared = vars(owner).get(name)
+    declared = inspect.getattr_static(owner, name)
     getter = declared.__func__ if isinstance(declared, classmethod) else getattr(owner, name)
     if not callable(getter) or isinstance(getter, type):
         raise LookupError(f"{name} is not a function; for a class, name one of its methods")

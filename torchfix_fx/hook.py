@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 _watched: "set[str]" = set()
 _executed: "set[str]" = set()
+_broken = False
 
 
 def install() -> None:
@@ -63,6 +64,9 @@ def _watch_half_imported(spec: "Any") -> None:
 
 
 def _tell_engine() -> None:
+    global _broken
+    if _broken:
+        return
     try:
         from torchfix_fx import engine
 
@@ -70,7 +74,7 @@ def _tell_engine() -> None:
     except Exception as error:  # Whatever went wrong here, the user's import must succeed.
         import logging
 
-        _watched.intersection_update(["torch"])
+        _broken = True
         logging.getLogger("torchfix_fx").warning(
             "torchfix-fx could not start (%r). Set TORCHFIX_FX_DISABLE=1 to turn it off.", error
         )

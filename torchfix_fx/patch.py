@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any, NamedTuple
-
-from packaging.version import InvalidVersion, Version
 
 from torchfix_fx.edits import Edits
 from torchfix_fx.functions import layers, parameters_of
@@ -33,38 +32,47 @@ class Patch(NamedTuple):
     name: str
     targets: list[Target]
     apply: Callable[[Edits], None]
-    since: str = "2.5"
+    since: str | None = None
     until: str | None = None  # The first release that doesn't get it.
     requires: tuple[str, ...] = ()
     opt_in: bool = False
     out_of_range: str = "this torch doesn't have the fault"
 
 
-def parse_version(text: str) -> Version:
+class Release(NamedTuple):
+    major: int
+    minor: int
+    nightly: bool  # Built on the way to this release, so it may still look like the one before.
+
+
+@functools.cache
+def parse_version(text: str) -> Release:
+    numbers = re.match(r"v?(\d+)\.(\d+)(\.\d+(\+|$))?", text)
+    if numbers is None:
+        raise ValueError(f"can't read the torch version {text!r}")
+    if numbers[3]:  # A plain release spares `import torch` the 9 ms that loading packaging takes.
+        return Release(int(numbers[1]), int(numbers[2]), nightly=False)
+    from packaging.version import InvalidVersion, Version
+
     try:
-        return Version(text)
+        version = Version(text)
     except InvalidVersion:  # A vendor's own scheme may stand for any commit near that release.
-        release = re.match(r"\d+\.\d+", text)
-        if release is None:
-            raise
-        return Version(f"{release[0]}.dev0")
+        return Release(int(numbers[1]), int(numbers[2]), nightly=True)
+    return Release(version.major, version.minor, version.is_prerelease and version.micro == 0)
 
 
-def covers(item: Patch | Target, version: Version) -> bool | None:
+def covers(item: Patch | Target, version: Release) -> bool | None:
     """Whether a version is in the item's range. None: a nightly on the edge, which may be on either side."""
 
     def in_range(minor: int) -> bool:
-        release = Version(f"{version.major}.{minor}")
-        too_old = item.since is not None and release < Version(item.since)
-        return not too_old and (item.until is None or release < Version(item.until))
+        too_old = item.since is not None and (version.major, minor) < parse_version(f"{item.since}.0")[:2]
+        return not too_old and (item.until is None or (version.major, minor) < parse_version(f"{item.until}.0")[:2])
 
     answer = in_range(version.minor)
-    if version.is_prerelease and version.micro == 0 and version.minor > 0:
-        return answer if answer == in_range(version.minor - 1) else None
-    return answer
+    return None if version.nightly and answer != in_range(version.minor - 1) else answer
 
 
-def probe(patch: Patch, version: Version) -> None:
+def probe(patch: Patch, version: Release) -> None:
     """Raise LookupError unless every target has the shape that the patch was written for."""
     for target in patch.targets:
         expected = covers(target, version)
@@ -102,5 +110,5 @@ def _probe_function(target: Target, value: object) -> None:
         if author.partition(".")[0] not in trusted:
             raise LookupError(f"{target.path} was already wrapped or replaced, by {author}")
     found = parameters_of(layer)
-    if not re.fullmatch(target.parameters or "", found):
+    if found != target.parameters and not re.fullmatch(target.parameters or "", found):
         raise LookupError(f"{target.path} takes ({found}), not ({target.parameters})")

@@ -24,7 +24,7 @@ def recompile(code: CodeType, namespace: dict[str, Any], renames: Renames) -> tu
     """Return the new code, and the names that were found in it."""
     lines = linecache.getlines(code.co_filename, namespace)
     definition = _definition(code, lines)
-    renamer = _Renamer(renames, lines)
+    renamer = _Renamer(renames, lines, definition)
     definition.body = [renamer.visit(statement) for statement in definition.body]
     if not renamer.found:
         return code, set()
@@ -71,16 +71,15 @@ def _outline(code: CodeType, ignored: set[str]) -> list[object]:
 
 
 class _Renamer(ast.NodeTransformer):
-    def __init__(self, renames: Renames, lines: list[str]) -> None:
-        self.renames, self.lines = renames, lines
-        self.words = {name.rpartition(".")[2] for name in renames}
-        self.found: set[str] = set()
+    def __init__(self, renames: Renames, lines: list[str], definition: ast.FunctionDef) -> None:
+        words = [name.rpartition(".")[2] for name in renames]
+        numbered = enumerate(lines[definition.lineno - 1 : definition.end_lineno], definition.lineno)
+        self.likely_lines = {number for number, line in numbered for word in words if word in line}
+        self.renames, self.found = renames, set[str]()
 
     def visit(self, node: Any) -> Any:
-        if isinstance(node, ast.stmt):
-            text = "".join(self.lines[node.lineno - 1 : node.end_lineno])
-            if not any(word in text for word in self.words):
-                return node
+        if hasattr(node, "lineno") and self.likely_lines.isdisjoint(range(node.lineno, node.end_lineno + 1)):
+            return node
         name = _dotted(node)
         if name not in self.renames:
             return self.generic_visit(node)

@@ -1,0 +1,138 @@
+"""What the package costs a single-threaded program: patched time over stock time, interleaved in one run.
+
+Start-up and import are timed in fresh interpreters. The rest is timed in one process that applies and
+reverts the patches between rounds, so that both sides share a memory layout.
+"""
+
+import argparse
+import gc
+import math
+import os
+import statistics
+import subprocess
+import sys
+import threading
+import time
+import tracemalloc
+from types import FunctionType
+
+import torch
+
+import torchfix_fx
+
+X = torch.ones(4, 16)
+MODEL = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU()) for _ in range(8)))
+
+
+def small(x):
+    return x.sin() / math.sqrt(x.shape[-1])
+
+
+def whole_model(x):
+    return MODEL(x)
+
+
+def compiled_copy(function, **options):
+    return torch.compile(FunctionType(function.__code__.replace(), globals()), backend="aot_eager", **options)
+
+
+def fastest(work, repeats, calls=1):
+    def once():
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        return (time.perf_counter() - start) / calls
+
+    return min(once() for _ in range(repeats))
+
+
+def warm_call(**options):
+    compiled = compiled_copy(small, **options)
+    compiled(X)
+    return fastest(lambda: compiled(X), 30, 100)
+
+
+def cold_compile():
+    compiled_copy(small)(X)  # Python specialises freshly recompiled functions in their first runs.
+    return fastest(lambda: compiled_copy(whole_model)(X), 2)
+
+
+IN_PROCESS = {
+    "warm compiled call": warm_call,
+    "warm compiled call, dynamic=False, fullgraph=True": lambda: warm_call(dynamic=False, fullgraph=True),
+    "eager module call": lambda: fastest(lambda: MODEL(X), 30, 20),
+    "cold compile": cold_compile,
+    "symbolic_trace": lambda: fastest(lambda: torch.fx.symbolic_trace(MODEL), 30),
+}
+
+
+def in_process(measure, patched):
+    torch._dynamo.reset()
+    torchfix_fx.apply(strict=True) if patched else torchfix_fx.revert()
+    gc.collect()
+    gc.disable()
+    try:
+        return measure()
+    finally:
+        gc.enable()
+
+
+def in_new_interpreter(code, patched):
+    """Without site, then with the package's start-up line or without it: as if it were not installed."""
+    line = "import torchfix_fx.hook; torchfix_fx.hook.install()" if patched else "pass"
+    timed = f"import os, sys, time; sys.path[:] = {sys.path!r}; t = time.perf_counter(); {line}; {code}"
+    report = "; print(time.perf_counter() - t, flush=True); os._exit(0)"
+    return float(subprocess.check_output([sys.executable, "-S", "-c", timed + report], timeout=120))
+
+
+def compare(name, measure, rounds):
+    times = {False: [], True: []}
+    for round_number in range(rounds):
+        for patched in (False, True) if round_number % 2 else (True, False):
+            times[patched].append(measure(patched))
+    stock, patched = (statistics.median(times[side]) for side in (False, True))
+    ratio = statistics.median(after / before for before, after in zip(*times.values(), strict=True))
+    cost = f"+{(patched - stock) * 1e3:.1f} ms" if name.startswith("Python") else f"x{ratio:.3f}"
+    print(f"| {name} | {stock * 1e3:.4g} | {patched * 1e3:.4g} | {cost} |", flush=True)
+
+
+def memory_after_threads():
+    torchfix_fx.apply(strict=True)
+    compiled = compiled_copy(small, dynamic=False)
+
+    def request():
+        with torch._dynamo.config.patch(verbose=False):
+            compiled(X)
+        torch.fx.traceback.get_current_meta()
+
+    def heap_after(count):
+        for _ in range(count):
+            thread = threading.Thread(target=request)
+            thread.start()
+            thread.join(60)
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    request()
+    tracemalloc.start()
+    before = heap_after(500)
+    print(f"\nPython's heap after 10,000 short-lived threads: {heap_after(10_000) - before:+,} bytes")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=21)
+    rounds = parser.parse_args().rounds
+    torch.set_num_threads(1)
+    print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, {os.cpu_count()} cores, {rounds} rounds\n")
+    print("| what | stock ms | patched ms | cost |\n|---|---|---|---|")
+    compare("Python start-up without torch", lambda patched: in_new_interpreter("pass", patched), rounds)
+    compare("import torch", lambda patched: in_new_interpreter("import torch", patched), rounds)
+    compiled_copy(whole_model)(X)
+    for name, measure in IN_PROCESS.items():
+        compare(name, lambda patched, measure=measure: in_process(measure, patched), rounds)
+    memory_after_threads()
+
+
+if __name__ == "__main__":
+    main()
