@@ -17,7 +17,7 @@ from copy import deepcopy
 from typing import Any
 
 from torchfix_fx import threads
-from torchfix_fx.config_writes import ENTER, EXIT, INTERNAL, kind_of_write, same
+from torchfix_fx.config_writes import ENTER, EXIT, INTERNAL, MOCK, kind_of_write, same
 from torchfix_fx.edits import Edits
 from torchfix_fx.patch import Patch, Target
 
@@ -111,10 +111,13 @@ def apply(edits: Edits) -> None:
     stock_get_hash = module.ConfigModule.get_hash
 
     @edits.replace(module.ConfigModule, "get_hash")
-    def get_hash(config: Any) -> bytes:
+    def get_hash(config: Any) -> Any:
         with overlay.lock:
-            config._is_dirty = True  # The cached hash may be of another thread's values.
-            return bytes(stock_get_hash(config))
+            own_values = overlay.is_in_use()  # The cached hash must be of the shared values alone.
+            config._is_dirty |= own_values
+            digest = stock_get_hash(config)
+            config._is_dirty = own_values
+            return digest
 
     edits.append(threads.needs_own_backward, overlay.is_in_use)
 
@@ -168,7 +171,7 @@ def _patch_blocks(edits: Edits, module: Any, overlay: _Overlay) -> None:
 
 
 def _patch_assignment(edits: Edits, config_class: Any, overlay: _Overlay) -> None:
-    stock_set = config_class.__setattr__
+    stock_set, stock_delete = config_class.__setattr__, config_class.__delattr__
     assigned_on_main: set[Own] = set()
 
     @edits.replace(config_class, "__setattr__")
@@ -176,12 +179,14 @@ def _patch_assignment(edits: Edits, config_class: Any, overlay: _Overlay) -> Non
         if name in config._bypass_keys or not hasattr(config, name):
             return stock_set(config, name, value)
         kind, own = kind_of_write(sys._getframe(1)), overlay.variable(config, name)
-        top = own.get()
+        top, vars(config)["_is_dirty"] = own.get(), True
         if kind == ENTER:
             _open(own, value)
+        elif kind == MOCK and top is not None:
+            own.set((value, top, True, MOCK))
         elif top is not None and top[IN_BLOCK]:
             _close(own) if kind == EXIT else own.set((value, *top[BELOW:]))
-        elif kind == INTERNAL and top is None:
+        elif kind in (INTERNAL, MOCK) and top is None:
             stock_set(config, name, value)
         elif threads.on_main_thread():
             assigned_on_main.add(own)
@@ -193,11 +198,18 @@ def _patch_assignment(edits: Edits, config_class: Any, overlay: _Overlay) -> Non
             if own not in assigned_on_main:
                 stock_set(config, name, value)
 
+    @edits.replace(config_class, "__delattr__")
+    def delete_option(config: Any, name: str) -> None:
+        # mock.patch.object ends with a deletion, which would hit the shared value and not the thread's.
+        own = overlay.variable(config, name)
+        _close(own) if (top := own.get()) and top[HIDDEN] is MOCK else stock_delete(config, name)
+
 
 PATCH = Patch(
     "config-patch",
     [
         Target(f"{MODULE}:ConfigModule.__setattr__", "self, name, value"),
+        Target(f"{MODULE}:ConfigModule.__delattr__", "self, name"),
         Target(f"{MODULE}:ConfigModule.patch", "self, arg1, arg2, kwargs"),
         Target(f"{MODULE}:ConfigModule._make_closure_patcher", "self, changes"),
         Target(f"{MODULE}:ConfigModule.get_hash", "self"),

@@ -97,7 +97,8 @@ class Edits:
         values, namespace = Values(), vars(module)
         for name in idle:
             setattr(values, name, namespace[name])
-        self.on_undo(lambda: namespace.update({name: getattr(values, name) for name in idle}))
+        flags = [name for name in idle if type(namespace[name]) is bool]  # They may be raised just now.
+        self.on_undo(lambda: namespace.update({name: getattr(values, name) for name in flags}))
         self.follow(module, values, *idle)
 
         # Other modules reach the globals as attributes.

@@ -24,13 +24,13 @@ from torchfix_fx.patches import PATCHES
 from torchfix_fx.scenarios import SCENARIOS
 
 OK, FAULT, NOT_APPLICABLE = "ok", "fault", "n/a"
+FORKED_SECONDS, FRESH_SECONDS = 100.0, 400.0  # Until a scenario counts as hung.
 OPT_IN = [patch.name for patch in PATCHES if patch.opt_in]
 
 
 def run_here(scenario: Scenario, report: Path) -> None:
     """Run one scenario, write its outcome, and end the process: it may have threads that never will."""
-    seconds = 400 if scenario.fresh else 100
-    faulthandler.dump_traceback_later(seconds, exit=True)
+    faulthandler.dump_traceback_later(FRESH_SECONDS if scenario.fresh else FORKED_SECONDS, exit=True)
     try:
         if scenario.patch in OPT_IN:
             torchfix_fx.revert()

@@ -6,6 +6,7 @@ import math
 import random
 import threading
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.fx import _symbolic_trace as fx
@@ -158,6 +159,19 @@ def compile_restores_its_own_settings() -> None:
     with beside(lambda pause: pause()):
         activities.compile_backend(meddle)
     expect(not torch.are_deterministic_algorithms_enabled(), "the backend's setting stays")
+
+
+@scenario()
+def mocked_setting_inside_a_patch_block() -> None:
+    config = torch._dynamo.config
+    config.cache_size_limit = 20
+    with config.patch(cache_size_limit=30):
+        with mock.patch.object(config, "cache_size_limit", 40):
+            expect(config.cache_size_limit == 40, "the mock has no effect")
+        expect(config.cache_size_limit == 30, "the mock stays")
+    with mock.patch.object(config, "cache_size_limit", 50):
+        expect(config.cache_size_limit == 50, "the mock has no effect")
+    expect(config.cache_size_limit == 20, "the assignment was lost")
 
 
 @scenario()

@@ -1,0 +1,178 @@
+"""status(), apply() and revert(), and torch releases that the package has not seen."""
+
+import textwrap
+
+import pytest
+
+# Imports every module that a patch waits for, with the package switched off, and can photograph them.
+STOCK = """
+import gc, importlib, importlib.util, os, sys, types, torch, torchfix_fx
+from torchfix_fx.patch import covers, parse_version
+from torchfix_fx.patches import PATCHES
+version = parse_version(str(torch.__version__))
+patches = [each for each in PATCHES if covers(each, version) and not each.name.startswith("transformers")]
+modules = [importlib.import_module(t.module) for each in patches for t in each.targets if covers(t, version)]
+torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))
+os.environ.update(TORCHFIX_FX_DISABLE="0", TORCHFIX_FX_ENABLE="random-streams")
+
+def photograph():
+    seen = {}
+    def note(path, value):
+        seen[path] = value
+        while type(value) is types.FunctionType:
+            seen[path := path + " code"] = value.__code__
+            value = getattr(value, "__wrapped__", None)
+    for module in {*modules, sys.modules["random"]}:
+        seen[module.__name__] = type(module)
+        for name, value in list(vars(module).items()):
+            note(f"{module.__name__}.{name}", value)
+            if issubclass(type(value), type):
+                for member, inner in list(vars(value).items()):
+                    note(f"{module.__name__}.{name}.{member}", inner)
+    return seen
+
+def changes(before):
+    gc.collect()
+    now = photograph()
+    return sorted(path for path in {*before, *now} if before.get(path, 0) is not now.get(path, 1))
+
+def states():
+    return {each["name"]: each for each in torchfix_fx.status()["patches"]}
+"""
+
+
+@pytest.fixture
+def on_stock(python):
+    return lambda code: python(STOCK + textwrap.dedent(code), TORCHFIX_FX_DISABLE="1")
+
+
+def test_apply_and_revert_are_idempotent_and_exact(on_stock):
+    on_stock("""
+        from torchfix_fx.check.harness import in_parallel
+        before = photograph()
+        in_parallel(lambda _: torchfix_fx.apply(strict=True), 4)
+        assert all(states()[each.name]["state"] == "applied" for each in patches), states()
+        assert len(changes(before)) > 50
+        patched = photograph()
+        torchfix_fx.apply()
+        assert not changes(patched)
+        del patched
+        in_parallel(lambda _: torchfix_fx.revert(), 4)
+        assert not changes(before), changes(before)
+        assert states()["fx-hooks"]["state"] == "reverted"
+        torchfix_fx.apply(strict=True)
+        assert states()["fx-hooks"]["state"] == "applied"
+    """)
+
+
+def test_no_function_still_uses_a_global_that_became_per_thread(on_stock):
+    on_stock("""
+        import dis
+        from torchfix_fx.functions import code_tree
+        torchfix_fx.apply(strict=True)
+        moved = {
+            id(vars(module)): {name for kind in type(module).__mro__[:-2] for name, member in vars(kind).items() if type(member) is property}
+            for module in list(sys.modules.values()) if type(type(module)).__name__ == "PassesForModule"
+        }
+        assert len(moved) > 5
+        gc.collect()
+        for function in gc.get_objects():
+            if type(function) is types.FunctionType and id(function.__globals__) in moved:
+                steps = [step for code in code_tree(function.__code__) for step in dis.get_instructions(code)]
+                used = {step.argval for step in steps if step.opname.endswith("_GLOBAL")}
+                assert not used & moved[id(function.__globals__)], function
+    """)
+
+
+def test_each_patch_stands_down_whole_on_an_unknown_shape(on_stock):
+    on_stock("""
+        import functools, logging.handlers
+        from torchfix_fx import PatchError, log
+        from torchfix_fx.functions import layers
+        from torchfix_fx.patch import resolve
+
+        warnings = logging.handlers.BufferingHandler(1000)
+        logging.getLogger("torchfix_fx").addHandler(warnings)
+
+        def rename(owner, name):
+            delattr(owner, name)
+
+        def wrap(owner, name):
+            stock = getattr(owner, name)
+            setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: stock(*args, **kwargs)))
+
+        def resign(owner, name):
+            stock = layers(getattr(owner, name))[-1]
+            setattr(owner, name, types.FunctionType((lambda surprise: None).__code__, stock.__globals__))
+
+        for patch in patches:
+            targets = [each for each in patch.targets if covers(each, version)]
+            target = ([each for each in targets if each.parameters is not None] or targets)[-1]
+            module, _, path = target.path.partition(":")
+            parent, _, name = path.rpartition(".") if target.parameters is not None else ("", "", path.split(".")[0])
+            owner = resolve(f"{module}:{parent}") if parent else sys.modules[module]
+            os.environ["TORCHFIX_FX_DISABLE"] = ",".join(
+                each.name for each in PATCHES if each.name not in (patch.name, *patch.requires, "autograd-thread")
+            )
+            for damage, why in [(rename, name), (wrap, "wrapped"), (resign, "surprise")][: 1 if target.parameters is None else 3]:
+                if patch.name == "import-order" and damage is not wrap:
+                    continue  # Python itself can't import without it.
+                stock = vars(owner)[name]
+                damage(owner, name)
+                log._seen.clear(), warnings.flush()
+                try:
+                    torchfix_fx.apply(strict=True)
+                except PatchError as error:
+                    assert patch.name in str(error)
+                state = states()[patch.name]
+                assert state["state"] == "stood-down" and why in state["reason"], (state, why)
+                (message,) = [each.getMessage() for each in warnings.buffer]
+                assert patch.name in message and str(torch.__version__) in message and "TORCHFIX_FX_DISABLE" in message
+                torchfix_fx.revert()
+                setattr(owner, name, stock)
+    """)
+
+
+def test_patch_that_fails_halfway_is_undone(on_stock):
+    on_stock("""
+        def halfway(apply):
+            def fail(edits):
+                apply(edits)
+                raise ValueError("halfway")
+            return fail
+
+        before = photograph()
+        PATCHES[:] = [each._replace(apply=halfway(each.apply), requires=()) for each in PATCHES]
+        torchfix_fx.apply()
+        assert all("halfway" in states()[each.name]["reason"] for each in patches)
+        assert not changes(before), changes(before)
+    """)
+
+
+def test_import_of_a_changed_torch_succeeds(python):
+    done = python("""
+        import sys
+        def rename(event, args):
+            if event == "import" and args[0] == "torchfix_fx.engine":
+                del sys.modules["torch.fx._symbolic_trace"]._Patcher.visit_once
+        sys.addaudithook(rename)
+        import torch, torchfix_fx
+        states = {each["name"]: each["state"] for each in torchfix_fx.status()["patches"]}
+        assert (states["fx-hooks"], states["dispatch-state"]) == ("stood-down", "applied")
+    """)
+    assert done.stderr.count("torchfix-fx:") == 1
+
+
+def test_disabling_a_patch_disables_its_dependants_and_revert_refuses_during_a_trace(python):
+    code = """
+        import pytest, torch, torchfix_fx
+        from torchfix_fx.check.harness import beside
+        from torchfix_fx.scenarios.activities import symbolic_trace
+        states = {each["name"]: each for each in torchfix_fx.status()["patches"]}
+        assert states["fx-hooks"]["state"] == "disabled" and "autograd-thread" in states["fx-hooks"]["reason"]
+        assert states["import-order"]["state"] == "applied"
+        with beside(symbolic_trace), pytest.raises(torchfix_fx.PatchError, match="under way"):
+            torchfix_fx.revert()
+        torchfix_fx.revert()
+    """
+    python(code, TORCHFIX_FX_DISABLE="Autograd_Thread")

@@ -1,0 +1,93 @@
+"""Activation: by the start-up hook, and by `import torchfix_fx` in any order."""
+
+
+IS_ACTIVE = """
+import sys
+states = {each["name"]: each["state"] for each in sys.modules["torchfix_fx"].status()["patches"]}
+assert states["fx-hooks"] == "applied" and "stood-down" not in states.values(), states
+"""
+
+
+def test_python_without_torch_loads_only_the_hook(python):
+    code = """
+        import sys
+        ours = sorted(name for name in sys.modules if name.partition(".")[0] in ("torchfix_fx", "torch", "wrapt"))
+        assert ours == ["torchfix_fx", "torchfix_fx.hook"], ours
+        for name in ours:
+            del sys.modules[name]
+        before = set(sys.modules)
+        import torchfix_fx.hook
+        assert set(sys.modules) - before == set(ours)
+    """
+    python(code)
+
+
+def test_off_switch_installs_no_finder(python):
+    code = """
+        import sys, torch, torchfix_fx
+        assert not [finder for finder in sys.meta_path if "torchfix_fx.hook" in repr(finder)]
+        assert "torchfix_fx.engine" not in sys.modules
+        assert {each["state"] for each in torchfix_fx.apply()["patches"]} == {"disabled"}
+    """
+    python(code, TORCHFIX_FX_DISABLE="Yes")
+
+
+def test_import_torch_activates_quietly_without_dynamo(python):
+    code = """
+import sys, torch
+assert "torch._dynamo" not in sys.modules and "torchfix_fx.engine" in sys.modules
+assert type(torch.__loader__).__name__ == type(torch.__spec__.loader).__name__ == "SourceFileLoader"
+"""
+    assert python(code + IS_ACTIVE, "-W", "error").stderr == ""
+
+
+def test_lazily_loaded_torch(python):
+    code = """
+import importlib.util, sys
+spec = importlib.util.find_spec("torch")
+spec.loader = importlib.util.LazyLoader(spec.loader)
+torch = sys.modules["torch"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(torch)
+torch.ones(1)
+assert "torchfix_fx.engine" in sys.modules
+"""
+    python(code + IS_ACTIVE)
+
+
+def test_import_after_functions_were_compiled(python):
+    code = """
+import os, torch
+from torch.fx._symbolic_trace import is_fx_tracing
+compiled = torch.compile(lambda x: (x + 1, torch.compiler.is_dynamo_compiling()), backend="eager", dynamic=False)
+compiled(torch.ones(2))
+del os.environ["TORCHFIX_FX_DISABLE"], os.sys.modules["torchfix_fx"]
+import torchfix_fx
+from torchfix_fx.check.harness import beside
+from torchfix_fx.scenarios.activities import symbolic_trace
+with beside(symbolic_trace):
+    assert not is_fx_tracing()
+    assert compiled(torch.ones(2))[1] and compiled(torch.ones(3))[1]
+"""
+    python(code + IS_ACTIVE, TORCHFIX_FX_DISABLE="1")
+
+
+def test_activation_during_a_trace_waits_for_apply(python):
+    code = """
+import os, torch
+del os.environ["TORCHFIX_FX_DISABLE"], os.sys.modules["torchfix_fx"]
+torch.fx.symbolic_trace(lambda x: (__import__("torchfix_fx"), x)[1])
+import torchfix_fx
+assert {each["state"] for each in torchfix_fx.status()["patches"]} == {"waiting"}
+torchfix_fx.apply()
+"""
+    assert "torchfix_fx.apply()" in python(code + IS_ACTIVE, TORCHFIX_FX_DISABLE="1").stderr
+
+
+def test_activation_never_raises(python):
+    code = """
+        import sys
+        sys.modules["torchfix_fx.engine"] = None
+        import torch
+        assert torch.ones(1).item() == 1
+    """
+    assert python(code).stderr.count("could not start") == 1
