@@ -48,7 +48,9 @@ class Drafter(nn.Module):
             each.unflatten(-1, (-1, HEAD)).transpose(1, 2)
             for each in (self.query(x), self.key(both), self.value(both))
         )
-        return x + self.out(self.attention(q, k, v, block_mask=mask, enable_gqa=True).transpose(1, 2).flatten(2))
+        return x + self.out(
+            self.attention(q, k, v, block_mask=mask, enable_gqa=True).transpose(1, 2).flatten(2)
+        )
 
 
 def block_mask(tokens, length, device, windowed):
@@ -62,7 +64,9 @@ def block_mask(tokens, length, device, windowed):
     def window(batch, head, q, kv):
         return prefix(batch, head, q, kv) & (kv > reach[q // GROUP] - 2048)
 
-    return create_block_mask(window if windowed else prefix, None, None, tokens, length + tokens, device=device)
+    return create_block_mask(
+        window if windowed else prefix, None, None, tokens, length + tokens, device=device
+    )
 
 
 class Worker:
@@ -87,7 +91,12 @@ class Worker:
         windowed, began = self.windowed, time.time()
         with torch.cuda.stream(self.stream):
             with self.gate:
-                loss = self.model(context[:, : self.tokens].clone(), context, masks[windowed]).float().square().mean()
+                loss = (
+                    self.model(context[:, : self.tokens].clone(), context, masks[windowed])
+                    .float()
+                    .square()
+                    .mean()
+                )
                 self.optimizer.zero_grad()
                 loss.backward()
             self.optimizer.step()
@@ -124,14 +133,18 @@ def meet(folder, name, index, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, kind in (("mode", str), ("size", str), ("folder", str), ("seconds", float), ("patience", float)):
+    for name, kind in (
+        ("mode", str),
+        ("size", str),
+        ("folder", str),
+        ("seconds", float),
+        ("patience", float),
+    ):
         parser.add_argument(name, type=kind)
     parser.add_argument("processes", type=int)
     parser.add_argument("indices", type=int, nargs="+")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-
-
 
     if options.mode == "flag-false":
         torch.fx._symbolic_trace.is_fx_symbolic_tracing = lambda: False
@@ -173,9 +186,12 @@ def main():
         "finished": finished,
         "began": began,
         "steady": steady,
-        "peak_bytes": sum(torch.cuda.max_memory_allocated(device) for device in {each.device for each in workers}),
+        "peak_bytes": sum(
+            torch.cuda.max_memory_allocated(device) for device in {each.device for each in workers}
+        ),
         "workers": [
-            {name: getattr(worker, name) for name in ("tokens", "steps", "errors", "recompile")} for worker in workers
+            {name: getattr(worker, name) for name in ("tokens", "steps", "errors", "recompile")}
+            for worker in workers
         ],
     }
     Path(options.folder, f"report.{options.indices[0]}").write_text(json.dumps(report))

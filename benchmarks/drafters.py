@@ -28,13 +28,29 @@ MODES = {
     "thread-local-flag": "a thread-local FX flag alone",
     "no-error": "error_on_nested_fx_trace = False",
 }
-COLUMNS = ("size", "mode", "outcome", "errors", "first step s", "tokens/s", "peak GiB", "worst pause s", "tokens/s meanwhile")
+COLUMNS = (
+    "size",
+    "mode",
+    "outcome",
+    "errors",
+    "first step s",
+    "tokens/s",
+    "peak GiB",
+    "worst pause s",
+    "tokens/s meanwhile",
+)
 
 
 def run(mode, size, options):
-    groups = [[index] for index in range(options.drafters)] if mode == "processes" else [range(options.drafters)]
+    groups = (
+        [[index] for index in range(options.drafters)] if mode == "processes" else [range(options.drafters)]
+    )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache", "TRITON_CACHE_DIR": f"{folder}/triton"}
+        env = {
+            **os.environ,
+            "TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache",
+            "TRITON_CACHE_DIR": f"{folder}/triton",
+        }
         if mode != "torchfix-fx":
             env["TORCHFIX_FX_DISABLE"] = "1"
         command = [sys.executable, Path(__file__).with_name("drafter_run.py"), mode, size, folder]
@@ -50,7 +66,9 @@ def run(mode, size, options):
 
 
 def tokens_per_second(workers, start, end):
-    return sum(each["tokens"] * sum(start < at <= end for at in each["steps"]) for each in workers) / (end - start)
+    return sum(each["tokens"] * sum(start < at <= end for at in each["steps"]) for each in workers) / (
+        end - start
+    )
 
 
 def summarise(reports):
@@ -67,7 +85,9 @@ def summarise(reports):
     if all(worker["steps"] for worker in workers):
         row["first step s"] = round(max(w["steps"][0] - r["began"] for r in reports for w in r["workers"]), 1)
     if all(report["steady"] for report in reports):
-        row["tokens/s"] = round(sum(tokens_per_second(report["workers"], *report["steady"]) for report in reports))
+        row["tokens/s"] = round(
+            sum(tokens_per_second(report["workers"], *report["steady"]) for report in reports)
+        )
     if workers[0]["recompile"] and workers[1:]:
         start, end = workers[0]["recompile"]
         gaps = [b - a for each in workers[1:] for a, b in pairwise(each["steps"]) if b > start and a < end]
@@ -83,7 +103,9 @@ def main():
     parser.add_argument("--sizes", nargs="+", choices=("small", "large"), default=["small", "large"])
     parser.add_argument("--drafters", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=5, help="the length of the timed stretch")
-    parser.add_argument("--patience", type=float, default=45, help="seconds without a step that count as a hang")
+    parser.add_argument(
+        "--patience", type=float, default=45, help="seconds without a step that count as a hang"
+    )
     parser.add_argument("--json", action="store_true", help="print a JSON line for each run")
     options = parser.parse_args()
     if not torch.cuda.is_available():
@@ -94,7 +116,11 @@ def main():
     for size in options.sizes:
         for mode in options.modes:
             row = {"size": size, "mode": mode, **summarise(run(mode, size, options))}
-            line = json.dumps(row) if options.json else f"| {' | '.join(str(row.get(c, '-')) for c in COLUMNS)} |"
+            line = (
+                json.dumps(row)
+                if options.json
+                else f"| {' | '.join(str(row.get(c, '-')) for c in COLUMNS)} |"
+            )
             print(line, flush=True)
 
 

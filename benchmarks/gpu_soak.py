@@ -64,7 +64,10 @@ def make_jobs():
 
     def attend():
         q = torch.randn(1, 2, 256, 64, device="cuda", requires_grad=True)
-        outputs = (torchfix_fx.compiled_flex_attention("cuda")(q, q, q), scaled_dot_product_attention(q, q, q))
+        outputs = (
+            torchfix_fx.compiled_flex_attention("cuda")(q, q, q),
+            scaled_dot_product_attention(q, q, q),
+        )
         check(*(torch.autograd.grad(out.sum(), q)[0] for out in outputs))
 
     def disturb():
@@ -109,7 +112,9 @@ def main():
                     faults.append(f"{name}: {traceback.format_exc(-8)}")
                     stop.set()
 
-    threads = [threading.Thread(target=repeat, args=(name, *job), daemon=True) for name, job in make_jobs().items()]
+    threads = [
+        threading.Thread(target=repeat, args=(name, *job), daemon=True) for name, job in make_jobs().items()
+    ]
     torch.cuda.synchronize()
     for thread in threads:
         thread.start()

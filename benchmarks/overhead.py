@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from types import FunctionType
 
 import torch
@@ -21,7 +22,9 @@ import torch
 import torchfix_fx
 
 X = torch.ones(4, 16)
-MODEL = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU()) for _ in range(8)))
+MODEL = torch.nn.Sequential(
+    *(torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU()) for _ in range(8))
+)
 
 
 def small(x):
@@ -96,8 +99,16 @@ def compare(name, measure, rounds):
     print(f"| {name} | {stock * 1e3:.4g} | {patched * 1e3:.4g} | {cost} |", flush=True)
 
 
+def cold_start(threads):
+    """Every thread makes the same first call, forward and backward."""
+    torch._dynamo.reset()
+    compiled, start = compiled_copy(whole_model), time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda _: compiled(X).sum().backward(), range(threads), timeout=120))
+    return time.perf_counter() - start
+
+
 def memory_after_threads():
-    torchfix_fx.apply(strict=True)
     compiled = compiled_copy(small, dynamic=False)
 
     def request():
@@ -116,7 +127,10 @@ def memory_after_threads():
     request()
     tracemalloc.start()
     before = heap_after(500)
-    print(f"\nPython's heap after 10,000 short-lived threads: {heap_after(10_000) - before:+,} bytes")
+    first, second = heap_after(10_000), heap_after(10_000)
+    print(
+        f"\nPython's heap after 10,000 short-lived threads: {first - before:+,} bytes; 10,000 more: {second - first:+,}"
+    )
 
 
 def main():
@@ -124,13 +138,17 @@ def main():
     parser.add_argument("--rounds", type=int, default=21)
     rounds = parser.parse_args().rounds
     torch.set_num_threads(1)
-    print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, {os.cpu_count()} cores, {rounds} rounds\n")
+    print(
+        f"torch {torch.__version__}, Python {sys.version.split()[0]}, {os.cpu_count()} cores, {rounds} rounds\n"
+    )
     print("| what | stock ms | patched ms | cost |\n|---|---|---|---|")
     compare("Python start-up without torch", lambda patched: in_new_interpreter("pass", patched), rounds)
     compare("import torch", lambda patched: in_new_interpreter("import torch", patched), rounds)
     compiled_copy(whole_model)(X)
     for name, measure in IN_PROCESS.items():
         compare(name, lambda patched, measure=measure: in_process(measure, patched), rounds)
+    torchfix_fx.apply(strict=True)
+    compare("cold start, patched: 1 thread, 8 threads", lambda many: cold_start(8 if many else 1), rounds)
     memory_after_threads()
 
 

@@ -53,7 +53,9 @@ def train(index, target, losses):
         out, ran_compiled = attention(q)
         if not ran_compiled:
             raise RuntimeError("flex_attention ran uncompiled")
-        torch.testing.assert_close(out, scaled_dot_product_attention(q, q, q, is_causal=True), atol=1e-2, rtol=1e-2)
+        torch.testing.assert_close(
+            out, scaled_dot_product_attention(q, q, q, is_causal=True), atol=1e-2, rtol=1e-2
+        )
         loss = (head(out.transpose(1, 2).flatten(2)) - goal).square().mean()
         optimizer.zero_grad()
         loss.backward()

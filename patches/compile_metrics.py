@@ -20,7 +20,9 @@ def apply(edits: Edits) -> None:
     utils = sys.modules[MODULE]
     names = [name for name in ("_METRICS_CONTEXT", "_RUNTIME_METRICS_CONTEXT") if hasattr(utils, name)]
     record = utils.record_compilation_metrics
-    edits.per_thread(utils, **{name: partial(type(getattr(utils, name)), on_exit=record) for name in names})
+    edits.per_thread(
+        utils, **{name: partial(getattr(utils, name).__class__, on_exit=record) for name in names}
+    )
 
 
 PATCH = Patch(

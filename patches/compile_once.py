@@ -160,7 +160,10 @@ PATCH = Patch(
     [
         Target(f"{DYNAMO}:CatchErrorsWrapper.__call__", "self, frame, cache_entry, frame_state"),
         Target(f"{DYNAMO}:ConvertFrameAssert.__call__", "self, frame, cache_entry, hooks, frame_state, skip"),
-        Target(f"{DYNAMO}:compute_cache_size", "frame, (cache_entry|cache_entries, total_cache_entries_all_regions)"),
+        Target(
+            f"{DYNAMO}:compute_cache_size",
+            "frame, (cache_entry|cache_entries, total_cache_entries_all_regions)",
+        ),
         Target("torch._dynamo.guards:CheckFunctionManager.invalidate", "self(, obj_str)?"),
     ],
     apply,

@@ -70,9 +70,10 @@ def apply(edits: Edits) -> None:
                 entry.user_override.set(blocks[places[-1]][1])
         elif kind == INTERNAL and before is shared.unset and value is inherited:
             entry.user_override.set(before)
-        elif threads.on_main_thread() and value is not shared.unset:
-            if kind != INTERNAL or not threads.is_compiling_here():
-                shared.publish(entry, value)
+        elif kind == INTERNAL and (value is shared.unset or threads.is_compiling_here()):
+            pass  # Dynamo is acting out a block in the code that it traces.
+        elif threads.on_main_thread():
+            shared.publish(entry, value)
 
     @edits.replace(module, "install_config_module")
     def install_config_module(config: ModuleType) -> None:

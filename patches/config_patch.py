@@ -22,7 +22,7 @@ from torchfix_fx.edits import Edits
 from torchfix_fx.patch import Patch, Target
 
 MODULE = "torch.utils._config_module"
-Own = ContextVar["tuple[Any, Any, bool, Any] | None"]
+Own = ContextVar["tuple[Any, ...] | None"]
 # A thread's own value of a setting is a tuple, for speed:
 # (the value, its own value before, whether a block set it, the shared value that it hides).
 VALUE, BELOW, IN_BLOCK, HIDDEN = range(4)
@@ -125,7 +125,7 @@ def apply(edits: Edits) -> None:
 def _patch_blocks(edits: Edits, module: Any, overlay: _Overlay) -> None:
     stock_patch, stock_patcher = module.ConfigModule.patch, module.ConfigModule._make_closure_patcher
 
-    class Block(module.ContextDecorator):  # type: ignore[misc]
+    class Block(module.ContextDecorator):
         def __init__(self, config: Any, changes: dict[str, Any], stock: Any) -> None:
             self.config, self.changes, self.stock = config, changes, stock
 

@@ -22,7 +22,11 @@ from torchfix_fx.edits import Edits
 from torchfix_fx.log import warn_once
 from torchfix_fx.patch import Patch, Target
 
-TREES, OUTPUT, EVAL_FRAME = "torch._inductor.cudagraph_trees", "torch._inductor.output_code", "torch._dynamo.eval_frame"
+TREES, OUTPUT, EVAL_FRAME = (
+    "torch._inductor.cudagraph_trees",
+    "torch._inductor.output_code",
+    "torch._dynamo.eval_frame",
+)
 
 
 class _Thread(threading.local):
@@ -109,7 +113,9 @@ def _route_to_lanes(edits: Edits, lanes: Lanes) -> None:
     @edits.replace(trees, "cudagraphify_impl")
     def cudagraphify_impl(code: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         model = _Model(code, kwargs["device_index"])
-        return _Graphed(lanes, model, kwargs["is_backward"], lambda first: stock_graphify(model, first, *args, **kwargs))
+        return _Graphed(
+            lanes, model, kwargs["is_backward"], lambda first: stock_graphify(model, first, *args, **kwargs)
+        )
 
     @edits.replace(trees, "reset_cudagraph_trees")
     def reset_cudagraph_trees() -> None:
@@ -117,7 +123,9 @@ def _route_to_lanes(edits: Edits, lanes: Lanes) -> None:
         if lanes.peek() is not None:
             stock_reset()
 
-    edits.redirect(sys.modules[OUTPUT].maybe_handle_backward_generation, {f"{TREES}.get_manager": _OwnManager})
+    edits.redirect(
+        sys.modules[OUTPUT].maybe_handle_backward_generation, {f"{TREES}.get_manager": _OwnManager}
+    )
     edits.append(threads.needs_own_backward, lanes.needs_own_backward)
 
 
@@ -146,7 +154,9 @@ def _protect_captures(edits: Edits) -> None:
     def recording(device: int) -> Any:
         return threads.turn(cuda_capture.gate(device).recording, "recording a CUDA graph")
 
-    edits.redirect(stock_init, {"torch.cuda.graph": capture, "torch.cuda.Stream": cuda_capture.private_stream})
+    edits.redirect(
+        stock_init, {"torch.cuda.graph": capture, "torch.cuda.Stream": cuda_capture.private_stream}
+    )
     edits.redirect(trees.CUDAGraphNode._record, {"torch.cuda.graph": capture})
 
     @edits.replace(manager, "__init__")
@@ -202,7 +212,9 @@ def _gate_device_wide_calls(edits: Edits, lanes: Lanes) -> None:
             torch._C._cuda_emptyCache()
 
     edits.redirect(torch.cuda.synchronize, {"torch._C._cuda_synchronize": synchronize})
-    edits.redirect(torch.accelerator.synchronize, {"torch._C._accelerator_synchronizeDevice": synchronize_accelerator})
+    edits.redirect(
+        torch.accelerator.synchronize, {"torch._C._accelerator_synchronizeDevice": synchronize_accelerator}
+    )
     edits.redirect(torch.cuda.empty_cache, {"torch._C._cuda_emptyCache": empty_cache})
 
 

@@ -56,7 +56,9 @@ def _guard_on_either(edits: Edits) -> None:
     def build(self: Any, value: Any) -> Any:
         if type(value) not in function_types or not may_be_covered(value):
             return stock_build(self, value)
-        if id(value) in of_math and hasattr(self.source, "member"):  # math.sqrt needs no help; a bare sqrt does.
+        if id(value) in of_math and hasattr(
+            self.source, "member"
+        ):  # math.sqrt needs no help; a bare sqrt does.
             return stock_build(self, value)
         output, original = self.tx.output, stand_ins.original_of(value)
         if _is_portable(output) or stand_ins.is_covered_here(original) or _is_pinned(self.source):
@@ -64,13 +66,17 @@ def _guard_on_either(edits: Edits) -> None:
         accepted = (original, stand_ins.stand_in_for(original))
         builder.install_guard(self.source.make_guard(partial(ORIGINAL_OR_STAND_IN, accepted=accepted)))
         # Dynamo's own guards go on a name that no trace will replace.
-        pinned = sys.modules["torch._dynamo.source"].GlobalSource(output.install_global_by_id(PINNED, original))
+        pinned = sys.modules["torch._dynamo.source"].GlobalSource(
+            output.install_global_by_id(PINNED, original)
+        )
         return stock_build(builder.VariableBuilder(self.tx, pinned), original)
 
 
 def _is_portable(output: Any) -> bool:
     """Exported and precompiled code has to load where this package isn't installed."""
-    ahead_of_time = any(frame.f_code.co_name == "fullgraph_capture" for frame in threads.stack(sys._getframe()))
+    ahead_of_time = any(
+        frame.f_code.co_name == "fullgraph_capture" for frame in threads.stack(sys._getframe())
+    )
     return bool(output.export or getattr(output, "package", None) or ahead_of_time)
 
 
@@ -88,7 +94,9 @@ def _know_max_and_min(edits: Edits) -> None:
         for name in ("max", "min"):
             edits.set(sys.modules[module], name, stand_ins.original_of(getattr(builtins, name)))
     list_builtins = sys.modules["torch._dynamo.trace_rules"]._builtin_function_ids.lazy_initializer
-    edits.redirect(list_builtins, {"builtins.__dict__.items": lambda: stand_ins.Snapshot(vars(builtins)).items()})
+    edits.redirect(
+        list_builtins, {"builtins.__dict__.items": lambda: stand_ins.Snapshot(vars(builtins)).items()}
+    )
 
 
 def _look_through_methods(edits: Edits) -> None:

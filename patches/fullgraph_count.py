@@ -1,52 +1,77 @@
-"""Stops a fullgraph call from failing because another thread reset the count of compiled frames.
+"""Keeps one thread's fullgraph=True call from changing how other threads' calls run.
 
-Symptom: "torch.compile with fullgraph=True found no compiled frames" from a warm function.
-Cause: one C counter serves all threads, and each call resets it twice.
+Symptom: "torch.compile with fullgraph=True found no compiled frames" from a warm function; code after a
+    graph break silently runs eagerly while any other thread is inside a fullgraph call.
+Cause: for the length of such a call, C++ counts frames and skips nested ones, for the whole process.
 Upstream: fixed in torch 2.15.
 Remove: with support for torch 2.14.
 
-Python can't count frames per thread at no cost, so a count of zero is checked when it is about to raise.
+That state can't be made per thread from Python, so it is only used while the program has one thread.
 """
 
+import _thread
 import sys
 from typing import Any
 
-from torchfix_fx import threads
 from torchfix_fx.edits import Edits
 from torchfix_fx.patch import Patch, Target
 
 MODULE = "torch._dynamo.eval_frame"
+_other_threads = _thread._count  # These wrappers run on every fullgraph call, and this takes 30 ns.
 
 
 def apply(edits: Edits) -> None:
     eval_frame = sys.modules[MODULE]
+    (_patch_counter if hasattr(eval_frame, "set_fullgraph_compiled_frame_count") else _patch_override)(
+        edits, eval_frame
+    )
 
-    def really_ran_nothing(function: Any) -> bool:
+
+def _patch_override(edits: Edits, eval_frame: Any) -> None:
+    stock_override, none = eval_frame._get_eval_frame_override, eval_frame._EvalFrameOverride.NONE
+
+    @edits.replace(eval_frame, "_get_eval_frame_override")
+    def get_override() -> Any:
+        return none if _other_threads() else stock_override()
+
+
+def _patch_counter(edits: Edits, eval_frame: Any) -> None:
+    stock_set, skip_reasons = (
+        eval_frame.set_fullgraph_compiled_frame_count,
+        getattr(eval_frame, "get_skip_reasons", list),
+    )
+    counting_thread = None
+    stock_set(-1)  # A call that is under way will end through the wrapper, which leaves the counter alone.
+
+    def has_no_compiled_code(function: Any) -> bool:
         code = getattr(function, "__code__", None)
-        if eval_frame.get_skip_reasons() or not threads.others_exist():
-            return True
         forwards_to_module = getattr(code, "co_name", "_call_impl").endswith("_call_impl")
         return not forwards_to_module and not eval_frame._debug_get_cache_entry_list(code)
 
-    class Stance:
-        """The call's last test before it raises is whether the stance is the default one."""
-
-        @property
-        def stance(self) -> str:
-            return eval_frame._stance.stance if really_ran_nothing(sys._getframe(1).f_locals["fn"]) else "racing"
-
-    edits.redirect(eval_frame._TorchDynamoContext.__call__, {"_stance": Stance()})
+    # A call passes 0 to start counting and -1 to stop, and gets the count before.
+    @edits.replace(eval_frame, "set_fullgraph_compiled_frame_count")
+    def set_count(count: int) -> Any:
+        nonlocal counting_thread
+        if count == 0:
+            if _other_threads():
+                return -1
+            counting_thread = _thread.get_ident()
+        elif counting_thread == _thread.get_ident():
+            counting_thread = None
+        else:
+            return 0 if skip_reasons() and has_no_compiled_code(sys._getframe(1).f_locals.get("fn")) else 1
+        return stock_set(count)
 
 
 PATCH = Patch(
     "fullgraph-count",
     [
-        Target(f"{MODULE}:_TorchDynamoContext.__call__", "self, fn"),
-        Target(f"{MODULE}:set_fullgraph_compiled_frame_count"),
-        Target(f"{MODULE}:get_skip_reasons", ""),
         Target(f"{MODULE}:_debug_get_cache_entry_list"),
+        Target(f"{MODULE}:_get_eval_frame_override", "", until="2.12"),
+        Target(f"{MODULE}:set_fullgraph_compiled_frame_count", since="2.12"),
+        Target(f"{MODULE}:get_skip_reasons", "", since="2.13"),
     ],
     apply,
-    since="2.13",
+    since="2.11",
     until="2.15",
 )

@@ -36,7 +36,9 @@ class _LendingCover(Cover):
 def _symbolic_tracer_of(hook: Callable[..., Any]) -> Any:
     """The tracer that a module hook calls, unless it is make_fx's, which passes no proxies around."""
     names = getattr(getattr(hook, "__code__", None), "co_freevars", ())
-    tracer = hook.__closure__[names.index("self")].cell_contents if hook.__closure__ and "self" in names else None
+    tracer = (
+        hook.__closure__[names.index("self")].cell_contents if hook.__closure__ and "self" in names else None
+    )
     return None if any(kind.__name__ == "PythonKeyTracer" for kind in type(tracer).__mro__) else tracer
 
 

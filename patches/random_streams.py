@@ -46,7 +46,9 @@ def _cpu_time(native_id: int) -> object:
 
 def _clocks() -> Clocks:
     """The CPU time of the other threads, leaving out Inductor's helpers."""
-    pool = getattr(getattr(sys.modules.get("torch._inductor.async_compile"), "AsyncCompile", None), "pool", None)
+    pool = getattr(
+        getattr(sys.modules.get("torch._inductor.async_compile"), "AsyncCompile", None), "pool", None
+    )
     helpers = pool()._threads if pool and pool.cache_info().currsize else ()
     others = [
         thread

@@ -40,7 +40,10 @@ def apply(edits: Edits) -> None:
         @edits.replace(module, name)
         @contextmanager
         def block(*args: Any, **kwargs: Any) -> Iterator[Any]:
-            with short_interval() if threads.others_exist() else nullcontext(), stock_block(*args, **kwargs) as value:
+            with (
+                short_interval() if threads.others_exist() else nullcontext(),
+                stock_block(*args, **kwargs) as value,
+            ):
                 yield value
 
     during(sys.modules[DYNAMO], "compile_context")

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from torchfix_fx.patches import PATCHES
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "threaded_drafters.py"
@@ -16,7 +15,9 @@ EXAMPLE = Path(__file__).parent.parent / "examples" / "threaded_drafters.py"
 
 def command(*arguments, status=0, **variables):
     program = Path(sys.executable).with_name("torchfix-fx")
-    done = subprocess.run([program, *arguments], env={**os.environ, **variables}, capture_output=True, text=True, timeout=400)
+    done = subprocess.run(
+        [program, *arguments], env={**os.environ, **variables}, capture_output=True, text=True, timeout=400
+    )
     assert done.returncode == status, done.stdout + done.stderr
     return done
 
@@ -37,7 +38,9 @@ def test_check_fails_when_a_patch_is_missing():
     assert "eager-module-during-trace" in command("check", "nonsense", status=2).stderr
 
 
-@pytest.mark.parametrize(("run", "detail"), [("os.abort", "crashed with SIGABRT"), ("lambda: time.sleep(30)", "hung")])
+@pytest.mark.parametrize(
+    ("run", "detail"), [("os.abort", "crashed with SIGABRT"), ("lambda: time.sleep(30)", "hung")]
+)
 def test_a_crash_or_a_hang_is_an_outcome(run, detail, python):
     code = f"""
         import os, pathlib, time

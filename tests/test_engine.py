@@ -70,10 +70,11 @@ def test_no_function_still_uses_a_global_that_became_per_thread(on_stock):
         import dis
         from torchfix_fx.functions import code_tree
         torchfix_fx.apply(strict=True)
-        moved = {
-            id(vars(module)): {name for kind in type(module).__mro__[:-2] for name, member in vars(kind).items() if type(member) is property}
-            for module in list(sys.modules.values()) if type(type(module)).__name__ == "PassesForModule"
-        }
+        def properties(module):
+            return {name for name in dir(type(module)) if type(getattr(type(module), name)) is property}
+
+        changed = [each for each in list(sys.modules.values()) if type(type(each)).__name__ == "PassesForModule"]
+        moved = {id(vars(module)): properties(module) for module in changed}
         assert len(moved) > 5
         gc.collect()
         for function in gc.get_objects():
@@ -114,7 +115,8 @@ def test_each_patch_stands_down_whole_on_an_unknown_shape(on_stock):
             os.environ["TORCHFIX_FX_DISABLE"] = ",".join(
                 each.name for each in PATCHES if each.name not in (patch.name, *patch.requires, "autograd-thread")
             )
-            for damage, why in [(rename, name), (wrap, "wrapped"), (resign, "surprise")][: 1 if target.parameters is None else 3]:
+            damages = [(rename, name), (wrap, "wrapped"), (resign, "surprise")]
+            for damage, why in damages[: 1 if target.parameters is None else 3]:
                 if patch.name == "import-order" and damage is not wrap:
                     continue  # Python itself can't import without it.
                 stock = vars(owner)[name]

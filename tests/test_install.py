@@ -25,11 +25,22 @@ def run(*command, cwd):
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     project = tmp_path_factory.mktemp("source") / "project"
-    shutil.copytree(ROOT, project, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__"))
+    shutil.copytree(
+        ROOT, project, ignore=shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "__pycache__")
+    )
     run("git", "init", cwd=project)
     run("git", "add", ".", cwd=project)
     run("git", "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "test", cwd=project)
-    run(sys.executable, "-m", "build", "--no-isolation", "--outdir", project.parent, project, cwd=project.parent)
+    run(
+        sys.executable,
+        "-m",
+        "build",
+        "--no-isolation",
+        "--outdir",
+        project.parent,
+        project,
+        cwd=project.parent,
+    )
     return {
         "wheel": list(project.parent.glob("*.whl")),
         "sdist": list(project.parent.glob("*.tar.gz")),
@@ -52,7 +63,9 @@ def test_install_and_uninstall(installer, source, sources, tmp_path):
     (site / "borrowed.pth").write_text("borrowed\nimport _distutils_hack; _distutils_hack.add_shim()\n")
 
     def manage(action, *arguments):
-        before, after = (["pip", "--python", python], []) if installer == "pip" else (["uv", "pip"], ["--python", python])
+        before, after = (
+            (["pip", "--python", python], []) if installer == "pip" else (["uv", "pip"], ["--python", python])
+        )
         run(sys.executable, "-m", *before, action, *after, *arguments, cwd=tmp_path)
 
     manage("install", "--no-deps", "--no-build-isolation", *sources[source])

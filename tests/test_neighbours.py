@@ -17,15 +17,17 @@ def test_inductor_output_and_cache_keys_are_unchanged(python, tmp_path):
         torch.manual_seed(0)
         layer = torch.nn.Linear(4, 4)
         torch._inductor.config.fx_graph_cache = True
-        loss = torch.compile(lambda x: layer(x).sin().sum() / math.sqrt(max(x.ndim, 3)), dynamic=False)(torch.rand(2, 4))
-        loss.backward()
+        step = torch.compile(lambda x: layer(x).sin().sum() / math.sqrt(max(x.ndim, 3)), dynamic=False)
+        step(torch.rand(2, 4)).backward()
         hits = {name: counters["inductor"][f"fxgraph_cache_{name}"] for name in ("hit", "miss")}
         print(json.dumps({"values": layer.weight.grad.tolist(), "misses": hits["miss"], "hits": hits["hit"]}))
     """
     cache = tmp_path / "cache"
 
     def run(disable):
-        return json.loads(python(code, TORCHFIX_FX_DISABLE=disable, TORCHINDUCTOR_CACHE_DIR=str(cache)).stdout)
+        return json.loads(
+            python(code, TORCHFIX_FX_DISABLE=disable, TORCHINDUCTOR_CACHE_DIR=str(cache)).stdout
+        )
 
     def generated_code():
         return {path.name: path.read_text() for path in cache.glob("??/*.py")}
@@ -52,7 +54,11 @@ def test_models_pickle_copy_and_script():
     saved = io.BytesIO()
     torch.jit.save(torch.jit.script(model), saved)
     traced, compiled = torch.fx.symbolic_trace(model), torch.compile(model[1], backend="eager")
-    copies = [make(each) for each in (model, traced) for make in (copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)))]
+    copies = [
+        make(each)
+        for each in (model, traced)
+        for make in (copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)))
+    ]
     for each in (*copies, torch.jit.script(traced), torch.jit.load(io.BytesIO(saved.getvalue()))):
         torch.testing.assert_close(each(x), model(x))
     torch.testing.assert_close(pickle.loads(pickle.dumps(compiled))(x), x.tanh())
@@ -108,7 +114,9 @@ def test_ddp_ranks_with_compiling_threads(python):
         print("rank done")
     """
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    done = python(code, *launcher, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    done = python(
+        code, *launcher, "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", GLOO_SOCKET_IFNAME="lo"
+    )
     assert done.stdout.count("rank done") == 2
 
 

@@ -8,7 +8,7 @@ import pytest
 from torchfix_fx.check.harness import Task
 from torchfix_fx.edits import Edits
 
-SOURCE = '''
+SOURCE = """
 import contextlib
 flag = False
 
@@ -27,7 +27,7 @@ def raised():
 class Child(dict):
     def get(self, key):
         return super().get(key, flag), "flag"
-'''
+"""
 
 
 @pytest.fixture

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from torchfix_fx.patches import PATCHES
 
 from torchfix_fx.check import runner
 from torchfix_fx.patch import covers, parse_version
-from torchfix_fx.patches import PATCHES
 from torchfix_fx.scenarios import SCENARIOS
 
 
@@ -26,7 +26,9 @@ def test_scenario(name, results):
 
 # These two only make other patches safe, or cure what shows in some builds alone.
 @pytest.mark.parametrize(
-    "patch", [each for each in PATCHES if each.name not in ("config-in-pools", "fake-device-guard")], ids=lambda p: p.name
+    "patch",
+    [each for each in PATCHES if each.name not in ("config-in-pools", "fake-device-guard")],
+    ids=lambda p: p.name,
 )
 def test_patch_fixes_a_scenario_that_fails_on_stock_torch(patch, results):
     verdicts = {result["verdict"] for result in results.values() if result["patch"] == patch.name}

@@ -13,7 +13,10 @@ def fresh_warnings(monkeypatch):
 
 @pytest.mark.parametrize(
     ("value", "off"),
-    [*((value, True) for value in ("1", "true", " YES ", "On")), *((value, False) for value in ("", "0", "False", "fx-hooks"))],
+    [
+        *((value, True) for value in ("1", "true", " YES ", "On")),
+        *((value, False) for value in ("", "0", "False", "fx-hooks")),
+    ],
 )
 def test_off_switch(value, off, monkeypatch):
     monkeypatch.setenv("TORCHFIX_FX_DISABLE", value)

@@ -1,6 +1,5 @@
 """Activation: by the start-up hook, and by `import torchfix_fx` in any order."""
 
-
 IS_ACTIVE = """
 import sys
 states = {each["name"]: each["state"] for each in sys.modules["torchfix_fx"].status()["patches"]}

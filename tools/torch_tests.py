@@ -23,15 +23,30 @@ sys.exit(pytest.main(sys.argv[1:]))
 
 
 def start(folder, files, report, disable):
-    command = [sys.executable, "-c", RUN_PYTEST, "--noconftest", "-q", "-p", "no:cacheprovider", f"--junitxml={report}"]
+    command = [
+        sys.executable,
+        "-c",
+        RUN_PYTEST,
+        "--noconftest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        f"--junitxml={report}",
+    ]
     env = {**os.environ, "TORCHFIX_FX_DISABLE": disable, "OMP_NUM_THREADS": "1"}
-    return subprocess.Popen([*command, *files], cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return subprocess.Popen(
+        [*command, *files], cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
 
 
 def passed(report):
     cases = ElementTree.parse(report).iter("testcase")
     bad = ("failure", "error", "skipped")
-    return {f"{case.get('classname')}.{case.get('name')}" for case in cases if not any(each.tag in bad for each in case)}
+    return {
+        f"{case.get('classname')}.{case.get('name')}"
+        for case in cases
+        if not any(each.tag in bad for each in case)
+    }
 
 
 def main():
@@ -41,10 +56,16 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         reports = {disable: Path(scratch, f"{disable}.xml") for disable in ("1", "0")}
-        for process in [start(options.folder, options.files, report, disable) for disable, report in reports.items()]:
+        for process in [
+            start(options.folder, options.files, report, disable) for disable, report in reports.items()
+        ]:
             process.wait(3600)
         stock, patched = map(passed, reports.values())
-    print(f"{len(stock)} pass on stock torch, {len(stock & patched)} of them patched", *sorted(stock - patched), sep="\n")
+    print(
+        f"{len(stock)} pass on stock torch, {len(stock & patched)} of them patched",
+        *sorted(stock - patched),
+        sep="\n",
+    )
     sys.exit(not stock or not stock <= patched)
 
 

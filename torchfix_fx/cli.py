@@ -22,7 +22,9 @@ _LATER_IMPORTS = (
     "torch.export._trace",
     "torch._export.serde.serialize",
 )
-_ASK_ABOUT_HOOK = "import sys; print(any(getattr(f, '__module__', '') == 'torchfix_fx.hook' for f in sys.meta_path))"
+_ASK_ABOUT_HOOK = (
+    "import sys; print(any(getattr(f, '__module__', '') == 'torchfix_fx.hook' for f in sys.meta_path))"
+)
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -31,7 +33,9 @@ def main(arguments: list[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     status = commands.add_parser("status", help="show the versions, the start-up hook and each patch's state")
     check = commands.add_parser("check", help="run the scenarios on this torch, stock beside patched")
-    check.add_argument("names", nargs="*", metavar="NAME", help="a scenario, a patch or a group; default: all")
+    check.add_argument(
+        "names", nargs="*", metavar="NAME", help="a scenario, a patch or a group; default: all"
+    )
     check.add_argument("--stress", type=_seconds, metavar="SECONDS", help="run the stress test instead")
     check.add_argument("--seed", type=int, default=0, help="the stress test's seed (default: 0)")
     for command in (status, check):
@@ -62,7 +66,9 @@ def _status(as_json: bool) -> int:
     for module in _LATER_IMPORTS:
         if importlib.util.find_spec(module):
             importlib.import_module(module)
-    answer = subprocess.run([sys.executable, "-c", _ASK_ABOUT_HOOK], capture_output=True, text=True, timeout=120)
+    answer = subprocess.run(
+        [sys.executable, "-c", _ASK_ABOUT_HOOK], capture_output=True, text=True, timeout=120
+    )
     report = {**torchfix_fx.status(), "hook_fires": answer.stdout.split()[-1:] == ["True"]}
     if as_json:
         print(json.dumps(report, indent=2))
@@ -73,7 +79,9 @@ def _status(as_json: bool) -> int:
     elif hook.switched_off():
         print("start-up hook: turned off by TORCHFIX_FX_DISABLE")
     else:
-        print("start-up hook: does NOT fire. Reinstall the package, or add `import torchfix_fx` to your program.")
+        print(
+            "start-up hook: does NOT fire. Reinstall the package, or add `import torchfix_fx` to your program."
+        )
     width = max(len(patch["name"]) for patch in report["patches"])
     for patch in report["patches"]:
         print(f"  {patch['name']:{width}}  {patch['state']:10}  {patch['reason']}")
@@ -97,7 +105,11 @@ def _check(scenarios: list[Any], as_json: bool) -> int:
     counts = Counter(result["verdict"] for result in results)
     summary = {verdict: counts[verdict] for verdict in runner.VERDICTS}
     if as_json:
-        print(json.dumps({"torch": str(runner.torch.__version__), "summary": summary, "scenarios": results}, indent=2))
+        print(
+            json.dumps(
+                {"torch": str(runner.torch.__version__), "summary": summary, "scenarios": results}, indent=2
+            )
+        )
     else:
         print(", ".join(f"{count} {verdict}" for verdict, count in summary.items()))
     return int(counts[runner.FAILING] > 0)

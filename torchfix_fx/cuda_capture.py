@@ -71,7 +71,9 @@ def private_stream() -> Any:
 def _stream_of(device: int) -> Any:
     handle = ctypes.c_void_p()
     try:
-        failed = torch.version.hip or ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(handle), _NON_BLOCKING)
+        failed = torch.version.hip or ctypes.CDLL("libcuda.so.1").cuStreamCreate(
+            ctypes.byref(handle), _NON_BLOCKING
+        )
     except OSError:
         failed = True
     return torch.cuda.Stream(device) if failed else torch.cuda.ExternalStream(handle.value, device)
@@ -114,7 +116,9 @@ def _may_draw(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
         return True
     given = {**dict(zip((each.name for each in func._schema.arguments), args, strict=False)), **kwargs}
     has_dropout = any(each.name == "dropout_p" for each in func._schema.arguments)
-    return torch.Tag.nondeterministic_seeded in func.tags and (not has_dropout or bool(given.get("dropout_p")))
+    return torch.Tag.nondeterministic_seeded in func.tags and (
+        not has_dropout or bool(given.get("dropout_p"))
+    )
 
 
 @contextmanager

@@ -45,7 +45,9 @@ class Lane:
     def is_free(self) -> bool:
         """Replayed outputs don't own their memory, so the lane has to outlive them."""
         nodes = (manager.current_node for manager in self.managers())
-        return self.idle_since is not None and all(node is None or node.all_outputs_are_dead() for node in nodes)
+        return self.idle_since is not None and all(
+            node is None or node.all_outputs_are_dead() for node in nodes
+        )
 
 
 class _Lease:

@@ -103,7 +103,10 @@ class Edits:
 
         # Other modules reach the globals as attributes.
         self.on_undo(setattr, module, "__class__", type(module))
-        module.__class__ = PassesForModule("module", (type(module),), {name: _forward(values, name) for name in idle})
+        subclass: Any = PassesForModule(
+            "module", (type(module),), {name: _forward(values, name) for name in idle}
+        )
+        module.__class__ = subclass
         return values
 
     def follow(self, module: ModuleType, holder: object, *names: str) -> None:
@@ -112,7 +115,9 @@ class Edits:
         users = [function for function in functions_in(module) if has_names(function.__code__, words)]
         self._rename(users, holder, {name: name for name in names})
 
-    def _rename(self, functions: list[FunctionType], holder: object, names: dict[str, str]) -> Collection[str]:
+    def _rename(
+        self, functions: list[FunctionType], holder: object, names: dict[str, str]
+    ) -> Collection[str]:
         """Recompile the functions to use `holder.<names[name]>`. Returns the names that they had."""
         holder_name = f"_torchfix_fx_{next(_holder_numbers)}"
         added = {name: (holder_name, attribute) for name, attribute in names.items()}

@@ -74,7 +74,9 @@ def status() -> dict[str, Any]:
             "torch": str(torch.__version__),
             "python": platform.python_version(),
             "enabled": not hook.switched_off(),
-            "patches": [{"name": name, "state": state, "reason": why} for name, (state, why) in _states.items()],
+            "patches": [
+                {"name": name, "state": state, "reason": why} for name, (state, why) in _states.items()
+            ],
         }
 
 
@@ -93,7 +95,9 @@ def _select() -> None:
     if hook.switched_off():
         return _set_all(DISABLED, "TORCHFIX_FX_DISABLE turns everything off")
     _states.clear()
-    _patches.update({patch.name: patch for patch in (*PATCHES, *map(guard_patch, settings.guarded_getters()))})
+    _patches.update(
+        {patch.name: patch for patch in (*PATCHES, *map(guard_patch, settings.guarded_getters()))}
+    )
     disabled = settings.patch_names("TORCHFIX_FX_DISABLE", _patches)
     enabled = settings.patch_names("TORCHFIX_FX_ENABLE", _patches)
     for name, patch in _patches.items():

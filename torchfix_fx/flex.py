@@ -43,7 +43,9 @@ def _cached(device: torch.device | str | int, options: dict[str, Any]) -> Attent
     with _lock:
         if (attention := _find(key)) is None:
             attention = _build(*key)
-            own = {name: copy.copy(value) if type(value) is dict else value for name, value in options.items()}
+            own = {
+                name: copy.copy(value) if type(value) is dict else value for name, value in options.items()
+            }
             _cache.append(((key[0], own), attention))
         return attention
 

@@ -93,7 +93,7 @@ class _Finder:
         cls._asking |= {name}
         try:
             for finder in list(sys.meta_path):
-                spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+                spec: Any = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
                 if spec is not None:
                     if hasattr(spec.loader, "exec_module"):
                         spec.loader = _Loader(spec)

@@ -66,7 +66,9 @@ def covers(item: Patch | Target, version: Release) -> bool | None:
 
     def in_range(minor: int) -> bool:
         too_old = item.since is not None and (version.major, minor) < parse_version(f"{item.since}.0")[:2]
-        return not too_old and (item.until is None or (version.major, minor) < parse_version(f"{item.until}.0")[:2])
+        return not too_old and (
+            item.until is None or (version.major, minor) < parse_version(f"{item.until}.0")[:2]
+        )
 
     answer = in_range(version.minor)
     return None if version.nightly and answer != in_range(version.minor - 1) else answer

@@ -36,7 +36,9 @@ def recompile(code: CodeType, namespace: dict[str, Any], renames: Renames) -> tu
     flags = code.co_flags & __future__.annotations.compiler_flag
     compiled = compile(module, code.co_filename, "exec", flags=flags, dont_inherit=True)
     place = (code.co_name, code.co_firstlineno)
-    new = next((inner for inner in code_tree(compiled) if (inner.co_name, inner.co_firstlineno) == place), None)
+    new = next(
+        (inner for inner in code_tree(compiled) if (inner.co_name, inner.co_firstlineno) == place), None
+    )
 
     touched = {part for old, to in renames.items() for part in (*old.split("."), *to)}
     if new is None or _outline(new, touched) != _outline(code, touched):

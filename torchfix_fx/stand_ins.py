@@ -168,7 +168,9 @@ class _Method:
 def _is_being_traced(module: object) -> bool:
     if threads.is_compiling_here() or type(module).__hash__ is None:
         return False
-    return any(module in (getattr(tracer, "submodule_paths", ()) or ()) for tracer, _ in list(lenders.values()))
+    return any(
+        module in (getattr(tracer, "submodule_paths", ()) or ()) for tracer, _ in list(lenders.values())
+    )
 
 
 def _lent_table(*arguments: object) -> Table:
@@ -202,7 +204,9 @@ class Snapshot(dict[str, Any]):
     def __init__(self, namespace: dict[str, Any]) -> None:
         with lock:
             super().__init__(namespace)
-            self.update({name: covers[0].original for name, (_, covers) in _slots.get(id(namespace), {}).items()})
+            self.update(
+                {name: covers[0].original for name, (_, covers) in _slots.get(id(namespace), {}).items()}
+            )
         self.namespace = namespace
 
 

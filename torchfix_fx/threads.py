@@ -64,7 +64,9 @@ def tracing_thread() -> str | None:
     """The name of a thread, perhaps this one, that is tracing, exporting or compiling."""
     for ident, top in sys._current_frames().items():
         if any((module_of(frame), frame.f_code.co_name) in _TRACING_FRAMES for frame in stack(top)):
-            return next((thread.name for thread in threading.enumerate() if thread.ident == ident), "a thread")
+            return next(
+                (thread.name for thread in threading.enumerate() if thread.ident == ident), "a thread"
+            )
     return None
 
 

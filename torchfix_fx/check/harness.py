@@ -15,7 +15,7 @@ import torch
 from torchfix_fx import threads
 
 WAIT_SECONDS = 45.0
-Pause = Callable[[], None]
+Pause = Callable[[], object]
 Work = Callable[[Pause], object]
 
 
@@ -150,8 +150,8 @@ def beside(work: Work) -> Iterator[Callable[[], Any]]:
 class Backend:
     """A compile backend that counts its compiles and the runs of their code."""
 
-    def __init__(self, inner: str = "eager", on_compile: Callable[[], object] = bool) -> None:
-        self.inner, self.on_compile = inner, on_compile
+    def __init__(self, inner: str = "eager", on_compile: Pause = bool, on_run: Pause = bool) -> None:
+        self.inner, self.on_compile, self.on_run = inner, on_compile, on_run
         self.compiles: list[list[Any]] = []  # The example inputs of each.
         self.runs: list[int] = []  # The thread of each.
 
@@ -162,16 +162,21 @@ class Backend:
 
         def run(*args: Any) -> Any:
             self.runs.append(threading.get_ident())
+            self.on_run()
             return code(*args)
 
         return run
 
     def expect(self, compiles: int, runs: int) -> None:
         found = f"{len(self.compiles)} compiles and {len(self.runs)} compiled runs"
-        expect((len(self.compiles), len(self.runs)) == (compiles, runs), f"{found}, not {compiles} and {runs}")
+        expect(
+            (len(self.compiles), len(self.runs)) == (compiles, runs), f"{found}, not {compiles} and {runs}"
+        )
 
 
-def checked_call(function: Callable[[Any], Any] = lambda x: x.sin() + 1, **options: Any) -> Callable[[], None]:
+def checked_call(
+    function: Callable[[Any], Any] = lambda x: x.sin() + 1, **options: Any
+) -> Callable[[], None]:
     """Compile `function`. The result calls it, and checks the value and that its one compile ran."""
     backend, x, calls = Backend(), torch.arange(4.0), list[None]()
     compiled, expected = torch.compile(function, backend=backend, **options), function(x)

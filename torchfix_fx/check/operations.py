@@ -50,7 +50,11 @@ def _values(*tensors: Any) -> list[list[float]]:
 def _describe(module: Any, run: Any = None) -> object:
     graphs = [each.graph for each in module.modules() if isinstance(each, torch.fx.GraphModule)]
     nodes = [
-        (node.op, getattr(node.target, "__name__", node.target), list(node.meta.get("nn_module_stack", {}).values()))
+        (
+            node.op,
+            getattr(node.target, "__name__", node.target),
+            list(node.meta.get("nn_module_stack", {}).values()),
+        )
         for graph in graphs
         for node in graph.nodes
     ]
@@ -98,7 +102,11 @@ def prepare() -> dict[str, Callable[[], object]]:
         return _values(warm(X)), len(backend.runs) > runs, len(backend.compiles)
 
     def eager() -> object:
-        flags = (torch.compiler.is_compiling(), is_in_torch_dispatch_mode(), torch.fx._symbolic_trace.is_fx_tracing())
+        flags = (
+            torch.compiler.is_compiling(),
+            is_in_torch_dispatch_mode(),
+            torch.fx._symbolic_trace.is_fx_tracing(),
+        )
         return _values(net(X)), flags, repr(math.pow(2, 3))
 
     def count_flops() -> object:
@@ -138,7 +146,10 @@ def global_state() -> dict[str, object]:
         "anomaly detection": torch.is_anomaly_enabled(),
         "default dtype": torch.get_default_dtype(),
         "FX tracing": (torch.fx._symbolic_trace.is_fx_tracing(), torch.fx._symbolic_trace.CURRENT_PATCHER),
-        "node metadata": (torch.fx.traceback.has_preserved_node_meta(), dict(torch.fx.traceback.current_meta)),
+        "node metadata": (
+            torch.fx.traceback.has_preserved_node_meta(),
+            dict(torch.fx.traceback.current_meta),
+        ),
         "is_compiling": torch.compiler.is_compiling(),
         "dispatch mode": is_in_torch_dispatch_mode(),
         "code loader": torch.fx.graph_module._forward_from_src,

@@ -68,12 +68,18 @@ def check(scenarios: list[Scenario]) -> Iterator[dict[str, Any]]:
 def _outcomes(batch: list[Scenario], patched: bool) -> Any:
     command = [sys.executable, "-m", worker.__name__, *(each.name for each in batch)]
     env = environment(patched, batch[0].gpu)
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True) as process:
+    with subprocess.Popen(
+        command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+    ) as process:
         try:
             yield None
             lines = (line for line in process.stdout or () if line.startswith('{"result"'))
             for _ in batch:
-                yield json.loads(next(lines, "null")) or {"result": FAULT, "detail": "its worker died", "log": ""}
+                yield json.loads(next(lines, "null")) or {
+                    "result": FAULT,
+                    "detail": "its worker died",
+                    "log": "",
+                }
             process.wait(10)
         finally:
             process.kill()

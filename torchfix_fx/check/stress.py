@@ -54,7 +54,9 @@ def run(seconds: float, seed: int) -> dict[str, Any]:
     for task in [Task(work, index) for index in range(THREADS)]:
         task.result(seconds + GRACE_SECONDS)
     sys.setswitchinterval(interval)
-    faults += [f"{name} is now {now!r}" for name, now in operations.global_state().items() if now != state[name]]
+    faults += [
+        f"{name} is now {now!r}" for name, now in operations.global_state().items() if now != state[name]
+    ]
     return {"operations": counts.total(), "by_operation": dict(counts), "faults": faults}
 
 

@@ -280,6 +280,8 @@ def interrupted_captures_leave_nothing_behind() -> None:
                 capture(interrupt)
         with expect_error(KeyboardInterrupt):
             torch.compile(lambda x: x.tan(), backend=Backend(on_compile=interrupt))(X)
-    expect((dict(vars(torch.nn.Module)), math.pow, max, torch.backends.mkldnn.enabled) == before, "state stays")
+    expect(
+        (dict(vars(torch.nn.Module)), math.pow, max, torch.backends.mkldnn.enabled) == before, "state stays"
+    )
     expect(not torch.compiler.is_compiling(), "is_compiling() stays true")
     Task(warm_call).result()

@@ -77,7 +77,10 @@ def shared_compile_dies_with_what_it_guards() -> None:
 @scenario("compile-once")
 def server_meets_new_shapes() -> None:
     model, backend = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()), Backend("aot_eager")
-    served, inputs = torch.compile(model, backend=backend, dynamic=False), [X.repeat(n, 1) for n in range(2, 8)]
+    served, inputs = (
+        torch.compile(model, backend=backend, dynamic=False),
+        [X.repeat(n, 1) for n in range(2, 8)],
+    )
     expected = [model(x) for x in inputs]
 
     def serve(worker: int) -> None:
@@ -146,7 +149,9 @@ def replicas_train_with_inductor() -> None:
     backend = lambda graph, inputs: compile_fx(graph, inputs, counting)  # noqa: E731
     step = torch.compile(lambda x: (x.sin().sum(), torch.compiler.is_dynamo_compiling()), backend=backend)
     in_parallel(train, 4, 300)
-    expect(graphs == [False, True], f"{graphs.count(False)} forward and {graphs.count(True)} backward compiles")
+    expect(
+        graphs == [False, True], f"{graphs.count(False)} forward and {graphs.count(True)} backward compiles"
+    )
 
 
 @scenario("external-objects")
@@ -158,14 +163,18 @@ def compiled_call_keeps_its_module() -> None:
     tanh, sigmoid = torch.nn.Tanh(), torch.nn.Sigmoid()
 
     def call_tanh(pause: Pause) -> None:
-        def backend(graph: Any, inputs: Any) -> Any:
-            return lambda *args: (pause(), graph.forward(*args))[1]
-
+        backend = Backend(on_run=pause)
         expect_close(torch.compile(lambda x: call_module(tanh, x)[0], backend=backend)(X), X.tanh())
 
     call = warm_call(lambda x: call_module(sigmoid, x)[0])
     with beside(call_tanh):
         call()
+
+
+def _with_break(x: Any) -> Any:
+    x = x.sin()
+    torch._dynamo.graph_break()
+    return x.cos()
 
 
 @scenario("call-flags")
@@ -176,34 +185,46 @@ def error_on_graph_break_stays_on_its_thread() -> None:
         with torch._dynamo.error_on_graph_break(True):
             pause()
 
-    def with_break(x: Any) -> Any:
-        x = x.sin()
-        torch._dynamo.graph_break()
-        return x.cos()
-
     backend = Backend()
     with beside(forbid_breaks):
-        expect_close(torch.compile(with_break, backend=backend)(X), X.sin().cos())
+        expect_close(torch.compile(_with_break, backend=backend)(X), X.sin().cos())
     backend.expect(compiles=2, runs=2)
 
 
 @scenario("fullgraph-count")
 def overlapping_fullgraph_calls() -> None:
     def end_slowly(pause: Pause) -> None:
+        @contextlib.contextmanager
+        def around_each_call() -> Any:
+            yield
+            pause()
+
         backend: Any = Backend()
-        backend.backend_ctx_ctor = contextlib.contextmanager(lambda: ((yield), pause()))
+        backend.backend_ctx_ctor = around_each_call
         expect_close(torch._dynamo.optimize(backend, nopython=True)(lambda x: x.cos())(X), X.cos())
 
     def begin_slowly(pause: Pause) -> None:
-        expect_close(torch.compile(lambda x: x.tan(), backend=Backend(on_compile=pause), fullgraph=True)(X), X.tan())
+        expect_close(
+            torch.compile(lambda x: x.tan(), backend=Backend(on_compile=pause), fullgraph=True)(X), X.tan()
+        )
 
     # While this call runs, one ends, which stops the counter, and one begins, which sets it to zero.
     with beside(end_slowly) as finish, contextlib.ExitStack() as later:
-
-        def backend(graph: Any, inputs: Any) -> Any:
-            return lambda *args: (finish(), later.enter_context(beside(begin_slowly)), graph.forward(*args))[2]
-
+        backend = Backend(on_run=lambda: (finish(), later.enter_context(beside(begin_slowly))))
         expect_close(torch.compile(lambda x: x.sin(), backend=backend, fullgraph=True)(X), X.sin())
+
+
+@scenario("fullgraph-count")
+def graph_breaks_during_fullgraph_call() -> None:
+    def run_fullgraph(pause: Pause) -> None:
+        expect_close(
+            torch.compile(lambda x: x.cos(), backend=Backend(on_run=pause), fullgraph=True)(X), X.cos()
+        )
+
+    backend = Backend()
+    with beside(run_fullgraph):
+        expect_close(torch.compile(_with_break, backend=backend)(X), X.sin().cos())
+    backend.expect(compiles=2, runs=2)
 
 
 @scenario("global-settings")

@@ -53,15 +53,17 @@ def patch_decorator_on_two_threads() -> None:
 @scenario("config-patch")
 def dynamic_stays_on_its_thread() -> None:
     def run_dynamic(pause: Pause) -> None:
-        def slow(graph: Any, inputs: Any) -> Any:
-            return lambda *args: (pause(), graph.forward(*args))[1]
-
-        expect_close(torch.compile(lambda x: x.cos(), backend=slow, dynamic=True)(X), X.cos())
+        expect_close(
+            torch.compile(lambda x: x.cos(), backend=Backend(on_run=pause), dynamic=True)(X), X.cos()
+        )
 
     backend = Backend()
     with beside(run_dynamic):
         expect_close(torch.compile(lambda x: x.sin(), backend=backend)(X), X.sin())
-    expect(not any(isinstance(each, torch.SymInt) for each in backend.compiles[0]), "compiled with dynamic shapes")
+    expect(
+        not any(isinstance(each, torch.SymInt) for each in backend.compiles[0]),
+        "compiled with dynamic shapes",
+    )
 
 
 @scenario("config-patch")
@@ -93,7 +95,9 @@ def main_thread_setting_reaches_workers() -> None:
         pool.submit(torch.cond, X.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (X,)).result(WAIT_SECONDS)
         torch._dynamo.config.cache_size_limit = 64
         for size in range(2, 14):
-            expect_close(pool.submit(compiled, torch.ones(size)).result(WAIT_SECONDS), torch.ones(size) / size**0.5)
+            expect_close(
+                pool.submit(compiled, torch.ones(size)).result(WAIT_SECONDS), torch.ones(size) / size**0.5
+            )
     backend.expect(compiles=12, runs=12)
 
 

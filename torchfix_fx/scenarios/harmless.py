@@ -164,14 +164,14 @@ def compile_restores_its_own_settings() -> None:
 @scenario()
 def mocked_setting_inside_a_patch_block() -> None:
     config = torch._dynamo.config
-    config.cache_size_limit = 20
-    with config.patch(cache_size_limit=30):
-        with mock.patch.object(config, "cache_size_limit", 40):
-            expect(config.cache_size_limit == 40, "the mock has no effect")
-        expect(config.cache_size_limit == 30, "the mock stays")
-    with mock.patch.object(config, "cache_size_limit", 50):
-        expect(config.cache_size_limit == 50, "the mock has no effect")
-    expect(config.cache_size_limit == 20, "the assignment was lost")
+    config.repro_level = 20
+    with config.patch(repro_level=30):
+        with mock.patch.object(config, "repro_level", 40):
+            expect(config.repro_level == 40, "the mock has no effect")
+        expect(config.repro_level == 30, "the mock stays")
+    with mock.patch.object(config, "repro_level", 50):
+        expect(config.repro_level == 50, "the mock has no effect")
+    expect(config.repro_level == 20, "the assignment was lost")
 
 
 @scenario()
@@ -187,6 +187,14 @@ def fullgraph_limit_still_raises() -> None:
     with beside(lambda pause: pause()), expect_error(Exception):
         for size in range(2, 12):
             compiled(torch.ones(size))
+
+
+@scenario()
+def fullgraph_without_frames_still_raises() -> None:
+    needs(torch.__version__ >= "2.13", "error for a fullgraph call that compiles nothing")
+    compiled = torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)
+    with beside(lambda pause: pause()), expect_error(RuntimeError, "found no compiled frames"):
+        activities.dispatch_mode(lambda: compiled(X))
 
 
 @scenario()

@@ -125,7 +125,9 @@ def trace_keeps_its_hooks_during_compile() -> None:
 @scenario("fx-hooks")
 def trace_keeps_wrapped_functions_when_another_ends() -> None:
     with beside(activities.symbolic_trace) as finish:
-        traced = torch.fx.symbolic_trace(lambda x: (finish(), wrapped_scale(x) / math.sqrt(sqrt(x.shape[0])))[1])
+        traced = torch.fx.symbolic_trace(
+            lambda x: (finish(), wrapped_scale(x) / math.sqrt(sqrt(x.shape[0])))[1]
+        )
     targets = [node.target for node in traced.graph.nodes]
     expect(targets.count(math.sqrt) == 2 and wrapped_scale in targets, f"traced {targets}")
 
