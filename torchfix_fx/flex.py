@@ -55,10 +55,7 @@ def _find(key: tuple[torch.device, dict[str, Any]]) -> Attention | None:
 
 
 def _canonical(device: torch.device | str | int) -> torch.device:
-    if isinstance(device, int):
-        accelerator = torch.accelerator.current_accelerator() if hasattr(torch, "accelerator") else None
-        device = f"{accelerator.type if accelerator else 'cuda'}:{device}"
-    device = torch.device(device)
+    device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if device.type in ("cpu", "meta"):
         return torch.device(device.type)
     if device.index is not None:
