@@ -5,7 +5,8 @@ from importlib import import_module
 from torchfix_fx.patch import Patch
 
 _MODULES = """
-    import_order autograd_thread fx_tracing_flag compiling_flags fx_hooks dynamo_sees_originals
+    import_order autograd_thread fx_tracing_flag compiling_flags fx_hooks fx_constant_names
+    dynamo_sees_originals
     make_fx_state node_metadata dispatch_state graph_module_state aot_switches
     export_state export_builtins export_load export_compile_lock export_keeps_caches
     config_patch config_in_pools config_from_main

@@ -14,16 +14,19 @@ import copy
 import dataclasses
 import sys
 import threading
+import time
 import weakref
-from types import CodeType, SimpleNamespace
+from types import CodeType, FrameType, SimpleNamespace
 from typing import Any
 
 import torch
 
+from torchfix_fx import threads
 from torchfix_fx.edits import Edits
 from torchfix_fx.patch import Patch, Target
 
 DYNAMO = "torch._dynamo.convert_frame"
+ENTRY_SECONDS = 1.0
 ORIGIN = "_torchfix_fx_origin"
 _eval_frame = torch._C._dynamo.eval_frame
 
@@ -40,16 +43,14 @@ class _Origin:
 class _Request:
     """One call of Dynamo's callback."""
 
-    def __init__(self, callback: Any, code: CodeType) -> None:
+    def __init__(self, callback: Any, code: CodeType, caller: FrameType | None) -> None:
         # Entries belong to the backend at the end of a chain of wrappers.
         link = "_torchdynamo_orig_backend"
         link = link if hasattr(callback, link) else "_torchdynamo_orig_callable"
         while hasattr(callback, link):
             callback = getattr(callback, link)
         region = getattr(_eval_frame, "get_eval_frame_isolate_recompiles_id", int)()
-        self.code = code
-        self.key: object = (callback, region)
-        self.result: Any = None  # Set from the end of its compile until Dynamo adds the entry.
+        self.code, self.key, self.caller = code, (callback, region), _position(caller)
 
 
 class _Current(threading.local):
@@ -57,7 +58,23 @@ class _Current(threading.local):
 
 
 _current = _Current()
-_requests: list[_Request] = []
+# The last compile, if nobody has waited for it yet: its thread, its caller, its code and its manager's id.
+_last_compile: list[tuple[int, object, CodeType, int]] = []
+
+
+def _position(frame: FrameType | None) -> object:
+    return frame and (id(frame), frame.f_lasti)
+
+
+def _await_last_entry() -> None:
+    """Dynamo adds an entry just after it has released the compile lock."""
+    thread, caller, code, manager_id = _last_compile.pop()
+    deadline = time.monotonic() + ENTRY_SECONDS
+    while thread != threading.get_ident() and time.monotonic() < deadline:
+        in_the_call = caller in map(_position, threads.stack(sys._current_frames().get(thread)))
+        if not in_the_call or any(id(manager) == manager_id for _, manager in _entries(code)):
+            return
+        time.sleep(0.0005)
 
 
 def _manager_field(holder: Any) -> str:
@@ -93,8 +110,7 @@ def _reuse(request: _Request, frame: Any) -> Any:
     # With guard collectives, a rank whose guards pass has to recompile along with the others.
     if getattr(sys.modules.get("torch._dynamo.distributed"), "_GUARD_PG", None) is not None:
         return None
-    pending = [_guarded(other.result) for other in list(_requests) if other.code is request.code]
-    for code, manager in [(each.code, _manager(each)) for each in pending if each] + _entries(request.code):
+    for code, manager in _entries(request.code):
         origin = getattr(manager, ORIGIN, None)
         if origin and origin.key == request.key and not _is_twin(manager) and manager.check(frame.f_locals):
             twin = copy.copy(manager)
@@ -110,28 +126,27 @@ def apply(edits: Edits) -> None:
 
     @edits.replace(dynamo.CatchErrorsWrapper, "__call__")
     def callback(self: Any, frame: Any, cache_entry: Any, frame_state: Any) -> Any:
-        request, outer = _Request(self, frame.f_code), _current.request
+        request, outer = _Request(self, frame.f_code, sys._getframe().f_back), _current.request
         try:
             _current.request = request
             # Looking before the lock as well keeps a warm call from waiting for anyone's compile.
             return _reuse(request, frame) or stock_callback(self, frame, cache_entry, frame_state)
         finally:
-            # No call may follow: Python could switch threads before Dynamo has added the entry.
             _current.request = outer
-            request.result = request.key = None
 
     @edits.replace(dynamo.ConvertFrameAssert, "__call__")
     def convert(self: Any, frame: Any, *args: Any, skip: int = 0) -> Any:
         request = _current.request
         if request is None or request.code is not frame.f_code:
             return stock_convert(self, frame, *args, skip=skip + 1)
+        if _last_compile:
+            _await_last_entry()
         if reused := _reuse(request, frame):
             return reused
         result = stock_convert(self, frame, *args, skip=skip + 1)
         if guarded := _guarded(result):
             setattr(_manager(guarded), ORIGIN, _Origin(request, result))
-            request.result = result
-            _requests[:] = [*(other for other in _requests if other.result is not None), request]
+            _last_compile[:] = [(threading.get_ident(), request.caller, request.code, id(_manager(guarded)))]
         return result
 
     @edits.replace(dynamo, "compute_cache_size")

@@ -127,6 +127,24 @@ def _look_through_methods(edits: Edits) -> None:
         found, source = stock_resolve(*args)
         return _method_as_seen_here(found), source
 
+    if hasattr(sys.modules["torch._dynamo.source"], "TypeDictSource"):
+        _guard_methods_as_attributes(edits, user_defined.UserDefinedObjectVariable)
+
+
+def _guard_methods_as_attributes(edits: Edits, variable: Any) -> None:
+    """A guard on `Module.__dict__["__call__"]` meets the stand-in; one on `Module.__call__` doesn't."""
+    sources, stock_walk = sys.modules["torch._dynamo.source"], variable.get_source_by_walking_mro
+
+    @edits.replace(variable, "get_source_by_walking_mro")
+    def walk(self: Any, *args: Any, **kwargs: Any) -> Any:
+        source = stock_walk(self, *args, **kwargs)
+        name, in_class_dict = getattr(source, "index", None), getattr(source, "base", None)
+        if name in ("__call__", "__getattr__") and isinstance(in_class_dict, sources.TypeDictSource):
+            owner = next(kind for kind in type(self.value).__mro__ if name in vars(kind))
+            if owner is sys.modules["torch.nn"].Module:
+                return sources.AttrSource(in_class_dict.base, name)
+        return source
+
 
 PATCH = Patch(
     "dynamo-sees-originals",
@@ -134,6 +152,11 @@ PATCH = Patch(
         Target(f"{VARIABLES}.builder:VariableBuilder.__call__", "self, value"),
         Target(f"{VARIABLES}.misc:SuperVariable._resolved_getattr_and_source", "self, tx, name"),
         Target(f"{VARIABLES}.user_defined:UserDefinedObjectVariable._getattr_static", "self, name"),
+        Target(
+            f"{VARIABLES}.user_defined:UserDefinedObjectVariable.get_source_by_walking_mro",
+            "self(, tx)?, name",
+            since="2.9",
+        ),
         Target(f"{VARIABLES}.builtin:BuiltinVariable"),
         Target(f"{VARIABLES}.lazy:LazyVariableTracker"),
         Target("torch._dynamo.trace_rules:_builtin_function_ids.lazy_initializer", ""),

@@ -7,7 +7,9 @@ ROOT = Path(__file__).parent.parent
 
 
 def test_patch_list_is_current():
-    assert (ROOT / "docs" / "patches.md").read_text() == runpy.run_path(str(ROOT / "tools" / "patch_list.py"))["page"]()
+    assert (ROOT / "docs" / "patches.md").read_text() == runpy.run_path(
+        str(ROOT / "tools" / "patch_list.py")
+    )["page"]()
 
 
 def test_every_known_limit_is_explained():

@@ -29,7 +29,8 @@ def run_apart(seconds: float, seed: int) -> dict[str, Any]:
         if line.startswith('{"operations"'):
             return dict(json.loads(line))
     what = "hung" if "Timeout (" in done.stderr else f"crashed with status {done.returncode}"
-    return {"operations": 0, "faults": [f"{what}\n{done.stderr[-8000:]}"]}
+    stacks = done.stderr[max(done.stderr.find("Current thread"), done.stderr.find("Timeout ("), 0) :]
+    return {"operations": 0, "faults": [f"{what}\n{stacks[:8000]}"]}
 
 
 def run(seconds: float, seed: int) -> dict[str, Any]:

@@ -66,6 +66,19 @@ def cond_keeps_its_tracer() -> None:
     _beside_other_decompositions(lambda x: torch.ops.higher_order.cond(x.sum() > 0, *branches, (x,))[0])
 
 
+@scenario("fx-constant-names")
+def constants_are_numbered_per_trace() -> None:
+    def trace(pause: Pause) -> list[str]:
+        traced = make_fx(lambda x: (x + first, pause(), x * second)[::2])(X)
+        return [node.name for node in traced.graph.nodes]
+
+    first, second = X.sin(), X.cos()
+    alone = trace(bool)
+    with beside(trace) as finish:
+        make_fx(lambda x: x + first + second + X.tan() + x.new_tensor([1.0]))(X.clone())
+        expect(finish() == alone, "the constants have other names")
+
+
 @scenario("node-metadata")
 def node_metadata_stays_with_its_trace() -> None:
     with beside(activities.compile_aot):
