@@ -71,7 +71,7 @@ def _await_last_entry() -> None:
     thread, caller, code, manager_id = _last_compile.pop()
     deadline = time.monotonic() + ENTRY_SECONDS
     while thread != threading.get_ident() and time.monotonic() < deadline:
-        in_the_call = caller in map(_position, threads.stack(sys._current_frames().get(thread)))
+        in_the_call = caller in map(_position, threads.stacks().get(thread, []))
         if not in_the_call or any(id(manager) == manager_id for _, manager in _entries(code)):
             return
         time.sleep(0.0005)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import _thread
+import gc
 import os
 import sys
 import threading
@@ -22,6 +24,8 @@ after_fork: list[Callable[[], object]] = []
 # Tests of whether this thread has state that autograd's device threads would not see.
 needs_own_backward: list[Callable[[], bool]] = []
 _locks: weakref.WeakSet[Any] = weakref.WeakSet()
+_inspecting = threading.RLock()
+_locks.add(_inspecting)
 
 _TRACING_FRAMES = {
     ("torch.fx._symbolic_trace", "trace"),
@@ -36,7 +40,22 @@ _TRACING_FRAMES = {
 }
 
 
+def stacks() -> dict[int, list[FrameType]]:
+    """Every thread's frames, innermost first."""
+    # Before Python 3.12, a collection inside these calls can switch threads and leave a dangling frame.
+    with _inspecting:
+        pause_collector = sys.version_info < (3, 12) and gc.isenabled()
+        try:
+            if pause_collector:
+                gc.disable()
+            return {ident: list(stack(top)) for ident, top in sys._current_frames().items()}
+        finally:
+            if pause_collector:
+                gc.enable()
+
+
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame and its callers. For another thread's, use stacks()."""
     while frame is not None:
         yield frame
         frame = frame.f_back
@@ -47,7 +66,7 @@ def module_of(frame: FrameType) -> str:
 
 
 def others_exist() -> bool:
-    return threading.active_count() > 1 or len(sys._current_frames()) > 1
+    return _thread._count() > 0 or threading.active_count() > 1 or not on_main_thread()
 
 
 def on_main_thread() -> bool:
@@ -62,8 +81,8 @@ def is_compiling_here() -> bool:
 
 def tracing_thread() -> str | None:
     """The name of a thread, perhaps this one, that is tracing, exporting or compiling."""
-    for ident, top in sys._current_frames().items():
-        if any((module_of(frame), frame.f_code.co_name) in _TRACING_FRAMES for frame in stack(top)):
+    for ident, frames in stacks().items():
+        if any((module_of(frame), frame.f_code.co_name) in _TRACING_FRAMES for frame in frames):
             return next(
                 (thread.name for thread in threading.enumerate() if thread.ident == ident), "a thread"
             )
@@ -99,7 +118,7 @@ def holder_of(lock: Any) -> int:
 
 def _position_of_holder(lock: Any) -> object:
     """A value that changes as the holder gets on. Polling in the user's own code doesn't change it."""
-    frames = list(stack(sys._current_frames().get(holder_of(lock))))
+    frames = stacks().get(holder_of(lock), [])
     for depth, frame in enumerate(frames):
         if module_of(frame).startswith("torch."):
             inner = frames[:depth]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -103,7 +102,7 @@ class Task:
         """Return once the thread has ended, or has come to a stop below one of these functions."""
         deadline, last = time.monotonic() + WAIT_SECONDS, None
         while self.thread.is_alive():
-            frames = list(threads.stack(sys._current_frames().get(self.thread.ident or 0)))
+            frames = threads.stacks().get(self.thread.ident or 0, [])
             place = frames and (id(frames[0]), frames[0].f_lasti)
             if place == last and any(frame.f_code.co_name in function_names for frame in frames):
                 return

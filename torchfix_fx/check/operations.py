@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
 from torchfix_fx.check.harness import Backend
 
@@ -41,6 +40,16 @@ class Checkpoint(Net):
 class Branching(torch.nn.Module):
     def forward(self, x: Any) -> Any:
         return torch.cond(x.sum() > 1, lambda x: x.sin(), lambda x: x.cos(), (x,))
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[str] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen.append(str(func))
+        return func(*args, **(kwargs or {}))
 
 
 def _values(*tensors: Any) -> list[list[float]]:
@@ -109,11 +118,10 @@ def prepare() -> dict[str, Callable[[], object]]:
         )
         return _values(net(X)), flags, repr(math.pow(2, 3))
 
-    def count_flops() -> object:
-        own = copy.deepcopy(net)
-        with FlopCounterMode(display=False) as counter:
-            own.body[0].forward(X)
-        return counter.get_total_flops()
+    def record_operators() -> object:
+        with Recorder() as recorder:
+            net(X)
+        return recorder.seen
 
     swap_cos = {torch.ops.aten.cos.default: lambda x: x.sinh()}
     return {
@@ -131,7 +139,7 @@ def prepare() -> dict[str, Callable[[], object]]:
         "compile and train": compile_and_train,
         "warm call": warm_call,
         "eager": eager,
-        "dispatch mode": count_flops,
+        "dispatch mode": record_operators,
     }
 
 

@@ -179,6 +179,25 @@ def export_during_trace() -> None:
     expect_close(program.module()(torch.ones(7)), torch.full((7,), 3.0))
 
 
+@scenario("export-save")
+def save_during_save() -> None:
+    model, stock_save, here = torch.nn.Linear(4, 4), torch.save, threading.local()
+    program = torch.export.export(model, (X,))
+
+    def slow_save(*args: Any, **kwargs: Any) -> None:
+        here.pause()
+        stock_save(*args, **kwargs)
+
+    def save(pause: Pause) -> None:
+        here.pause, archive = pause, io.BytesIO()
+        torch.export.save(program, archive)
+        expect_close(torch.export.load(io.BytesIO(archive.getvalue())).module()(X), model(X))
+
+    torch.save = slow_save
+    with beside(save) as finish:
+        save(finish)
+
+
 @scenario("export-load")
 def load_during_load() -> None:
     from torch._export.serde.serialize import GraphModuleDeserializer
