@@ -7,7 +7,7 @@ from torchfix_fx.patch import Patch
 _MODULES = """
     import_order autograd_thread fx_tracing_flag compiling_flags fx_hooks fx_constant_names
     dynamo_sees_originals
-    make_fx_state node_metadata dispatch_state graph_module_state aot_switches
+    make_fx_state node_metadata dispatch_state dispatch_cache graph_module_state aot_switches
     export_state export_builtins export_load export_save
     export_compile_lock export_keeps_caches
     config_patch config_in_pools config_from_main

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import math
+import sys
 import threading
 from typing import Any
 
@@ -120,6 +121,24 @@ def crossed_dispatch_modes() -> None:
 def export_finishes_during_compile() -> None:
     with beside(activities.export) as finish:
         activities.compile_backend(finish)
+
+
+@scenario("dispatch-cache")
+def operator_met_by_two_traces_at_once() -> None:
+    def trace(pause: Pause) -> None:
+        def hold(frame: Any, event: str, _: Any) -> None:
+            names = frame.f_locals if event == "call" else {}
+            if names.get("self") is torch.ops.aten.erfc.default and "key" in names:  # A cache miss.
+                sys.setprofile(None)
+                pause()
+
+        sys.setprofile(hold)
+        traced = make_fx(lambda x: x.erfc(), tracing_mode="symbolic")(X)
+        sys.setprofile(None)
+        expect_close(traced(X), X.erfc())
+
+    with beside(trace):
+        trace(bool)
 
 
 @scenario("graph-module-state")
