@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import json
 import os
 import threading
@@ -165,6 +166,8 @@ def main():
         return wait_until(meet(options.folder, name, options.indices[0], options.processes), [], 0)
 
     began, stop, steady = time.time(), threading.Event(), None
+    collections = []  # Start and end times, in turn. A full collection stops every thread.
+    gc.callbacks.append(lambda _, info: info["generation"] == 2 and collections.append(time.time()))
     if options.mode == "stock-warmed":
         for worker in workers * 6:
             worker.step()
@@ -186,6 +189,7 @@ def main():
         "finished": finished,
         "began": began,
         "steady": steady,
+        "collections": list(zip(collections[::2], collections[1::2], strict=False)),
         "peak_bytes": sum(
             torch.cuda.max_memory_allocated(device) for device in {each.device for each in workers}
         ),

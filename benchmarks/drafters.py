@@ -37,6 +37,7 @@ COLUMNS = (
     "tokens/s",
     "peak GiB",
     "worst pause s",
+    "longest GC s",
     "tokens/s meanwhile",
 )
 
@@ -93,6 +94,8 @@ def summarise(reports):
         gaps = [b - a for each in workers[1:] for a, b in pairwise(each["steps"]) if b > start and a < end]
         row["recompile s"] = round(end - start, 1)
         row["worst pause s"] = round(max(gaps, default=end - start), 2)
+        stops = [b - a for a, b in reports[0]["collections"] if b > start and a < end]
+        row["longest GC s"] = round(max(stops, default=0), 2)
         row["tokens/s meanwhile"] = round(tokens_per_second(workers[1:], start, end))
     return row
 

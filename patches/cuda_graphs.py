@@ -186,9 +186,10 @@ def _protect_captures(edits: Edits) -> None:
 def _create_library_handles(device: int, needs: cuda_capture.Needs) -> None:
     """A thread makes its cuBLAS and cuDNN handles at first use, which is not allowed during a capture."""
     with torch.cuda.device(device):
+        one = torch.ones(1, 1, 1, 1, device="cuda")  # Gives the thread a context; cuBLAS warns without one.
         torch.cuda.current_blas_handle()
         if needs.cudnn:
-            torch.conv2d(torch.ones(1, 1, 1, 1, device="cuda"), torch.ones(1, 1, 1, 1, device="cuda"))
+            torch.conv2d(one, one)
 
 
 def _gate_device_wide_calls(edits: Edits, lanes: Lanes) -> None:

@@ -75,8 +75,12 @@ def on_main_thread() -> bool:
 
 def is_compiling_here() -> bool:
     """Whether this thread holds Dynamo's compile lock."""
-    lock = getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
+    lock = _compile_lock()
     return lock is not None and lock._is_owned()
+
+
+def _compile_lock() -> Any:
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None)
 
 
 def tracing_thread() -> str | None:
@@ -119,6 +123,8 @@ def holder_of(lock: Any) -> int:
 def _position_of_holder(lock: Any) -> object:
     """A value that changes as the holder gets on. Polling in the user's own code doesn't change it."""
     frames = stacks().get(holder_of(lock), [])
+    if frames and "compile_lock" in frames[0].f_code.co_names and _compile_lock() not in (None, lock):
+        return _position_of_holder(_compile_lock())  # It is queued behind a compile, and gets on with that.
     for depth, frame in enumerate(frames):
         if module_of(frame).startswith("torch."):
             inner = frames[:depth]
