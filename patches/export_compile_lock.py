@@ -1,35 +1,23 @@
-"""Keeps compiles apart from the two steps of export that change the compiler's own tables.
+"""Keeps compiles apart from strict export's run of Dynamo.
 
-Symptom: a strict export or run_decompositions fails beside a compile, or leaves operators decomposing
-    differently.
-Cause: from torch 2.9, strict export runs Dynamo without its lock; run_decompositions swaps the kernels of
-    operators for the whole process. Neither can be made per thread from Python.
+Symptom: a strict export fails beside a compile, or makes the compile fail.
+Cause: strict export runs Dynamo, which is not thread-safe, without its lock.
 Upstream: no report known.
-Remove: when torch takes the lock in both.
+Remove: when torch takes the lock there.
 """
 
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from torchfix_fx import threads
 from torchfix_fx.edits import Edits
 from torchfix_fx.patch import Patch, Target
 
-DYNAMO, PROGRAM = "torch._dynamo.convert_frame", "torch.export.exported_program"
+DYNAMO = "torch._dynamo.convert_frame"
 
 
 def apply(edits: Edits) -> None:
-    dynamo, program = sys.modules[DYNAMO], sys.modules[PROGRAM]
-    stock_override = program._override_composite_implicit_decomp
-
-    @edits.replace(program, "_override_composite_implicit_decomp", everywhere=True)
-    @contextmanager
-    def override(operators: Any, *args: Any, **kwargs: Any) -> Iterator[None]:
-        locked = threads.turn(dynamo.compile_lock, "a compile", needless=lambda: not operators)
-        with locked, stock_override(operators, *args, **kwargs):
-            yield
+    dynamo = sys.modules[DYNAMO]
 
     def lock_around(owner: Any, name: str, everywhere: bool = False) -> None:
         stock_step = getattr(owner, name)
@@ -39,21 +27,17 @@ def apply(edits: Edits) -> None:
             with threads.turn(dynamo.compile_lock, "a compile"):
                 return stock_step(*args, **kwargs)
 
-    if hasattr(dynamo, "fullgraph_capture"):
-        lock_around(dynamo, "fullgraph_capture", everywhere=True)
-        lock_around(dynamo.CheckFunctionManager, "__init__")  # It evaluates guards in a shared scope.
+    lock_around(dynamo, "fullgraph_capture", everywhere=True)
+    lock_around(dynamo.CheckFunctionManager, "__init__")  # It evaluates guards in a shared scope.
 
 
 PATCH = Patch(
     "export-compile-lock",
     [
-        Target(
-            f"{PROGRAM}:_override_composite_implicit_decomp",
-            "(ops_to_preserve, decomp_table|cia_ops_to_callable)(, safe)?",
-        ),
         Target(f"{DYNAMO}:compile_lock"),
-        Target(f"{DYNAMO}:CheckFunctionManager.__init__", "self, f_code, output_graph.*", since="2.9"),
-        Target(f"{DYNAMO}:fullgraph_capture", "(frame|mod, args, kwargs).*", since="2.9"),
+        Target(f"{DYNAMO}:CheckFunctionManager.__init__", "self, f_code, output_graph.*"),
+        Target(f"{DYNAMO}:fullgraph_capture", "(frame|mod, args, kwargs).*"),
     ],
     apply,
+    since="2.9",
 )

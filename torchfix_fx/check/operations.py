@@ -132,6 +132,7 @@ def prepare() -> dict[str, Callable[[], object]]:
         "export": lambda: describe_program(exported(net, strict=False)),
         "export cond": lambda: describe_program(exported(Branching(), strict=False)),
         "export strict": lambda: describe_program(exported(checkpoint, strict=True)),
+        "run_decompositions": lambda: describe_program(exported(net, strict=False).run_decompositions()),
         "export save and load": save_and_load,
         "cond": lambda: _values(Branching()(X)),
         "flex_attention": eager_flex_attention,

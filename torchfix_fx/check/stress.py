@@ -11,14 +11,16 @@ import sys
 import time
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 from torchfix_fx.check import operations
-from torchfix_fx.check.harness import Task
+from torchfix_fx.check.harness import in_parallel
 from torchfix_fx.check.runner import environment
 
 THREADS = 8
 GRACE_SECONDS = 180
+_RAISED = object()
 
 
 def run_apart(seconds: float, seed: int) -> dict[str, Any]:
@@ -34,31 +36,49 @@ def run_apart(seconds: float, seed: int) -> dict[str, Any]:
 
 
 def run(seconds: float, seed: int) -> dict[str, Any]:
-    table = operations.prepare()
-    expected = {name: operation() for name, operation in table.items()}
-    state, counts, faults = operations.global_state(), Counter[str](), list[str]()
-    deadline = time.monotonic() + seconds
+    table, counts, faults = operations.prepare(), Counter[str](), list[str]()
+    results: dict[str, object] = {}
 
-    def work(index: int) -> None:
+    def attempt(name: str) -> object:
+        counts[name] += 1
+        try:
+            return table[name]()
+        except Exception:
+            faults.append(f"{name} raised\n{traceback.format_exc(-12)}")
+            return _RAISED
+
+    def compare(name: str, result: object) -> None:
+        if result is not _RAISED and result != expected[name]:
+            faults.append(f"{name} gave\n{result}\nand not\n{expected[name]}")
+
+    def first_uses(index: int) -> None:
+        for name in random.Random(seed).sample(list(table), len(table))[index::THREADS]:
+            results[name] = attempt(name)
+
+    def draws(index: int) -> None:
         draw = random.Random(f"{seed}/{index}")
         while time.monotonic() < deadline and not faults:
             name = draw.choice(list(table))
-            try:
-                if (result := table[name]()) != expected[name]:
-                    faults.append(f"{name} gave\n{result}\nand not\n{expected[name]}")
-            except Exception:
-                faults.append(f"{name} raised\n{traceback.format_exc(-12)}")
-            counts[name] += 1
+            compare(name, attempt(name))
 
+    # Threads go first, since the serial pass fills the tables that torch builds at first use.
+    _on_threads(first_uses, GRACE_SECONDS)
+    if not faults:
+        expected = {name: operation() for name, operation in table.items()}
+        for name, result in results.items():
+            compare(name, result)
+        before, deadline = operations.global_state(), time.monotonic() + seconds
+        _on_threads(draws, seconds + GRACE_SECONDS)
+        after = operations.global_state()
+        faults += [f"{name} is now {now!r}" for name, now in after.items() if now != before[name]]
+    return {"operations": counts.total(), "by_operation": dict(counts), "faults": faults}
+
+
+def _on_threads(work: Callable[[int], None], seconds: float) -> None:
     interval = sys.getswitchinterval()
     sys.setswitchinterval(5e-5)
-    for task in [Task(work, index) for index in range(THREADS)]:
-        task.result(seconds + GRACE_SECONDS)
+    in_parallel(work, THREADS, seconds)
     sys.setswitchinterval(interval)
-    faults += [
-        f"{name} is now {now!r}" for name, now in operations.global_state().items() if now != state[name]
-    ]
-    return {"operations": counts.total(), "by_operation": dict(counts), "faults": faults}
 
 
 if __name__ == "__main__":

@@ -260,32 +260,46 @@ def compile_waits_for_strict_export() -> None:
     task.result()
 
 
-@scenario("export-compile-lock")
-def compile_waits_for_run_decompositions() -> None:
-    needs(torch.__version__ >= "2.6", "decomposition table that keeps composite operators")
+def _decompose(pause: Pause) -> None:
+    """Stand in the middle of a run_decompositions that keeps linear whole."""
     program = torch.export.export(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh()), (X,))
-    layer, graphs = torch.nn.Linear(4, 4), list[str]()
+    table = {torch.ops.aten.tanh.default: lambda x: (pause(), x.sigmoid())[1]}
+    code = program.run_decompositions(table).graph_module.code
+    expect("aten.linear" in code and "aten.sigmoid" in code, "run_decompositions ignored its table")
 
-    def decompose(pause: Pause) -> None:
-        program.run_decompositions({torch.ops.aten.tanh.default: lambda x: (pause(), x.sigmoid())[1]})
 
-    def record(graph: Any, inputs: Any) -> Any:
-        graphs.append(graph.code)
-        return graph.forward
+@scenario("operator-kernels")
+def captures_during_run_decompositions() -> None:
+    needs(torch.__version__ >= "2.6", "decomposition table that keeps composite operators")
+    layer, x = torch.nn.Linear(4, 4), X.view(1, 4)
 
-    def compile_linear() -> None:
-        from torch._dynamo.backends.common import aot_autograd
+    def capture() -> list[str]:
+        graphs = [make_fx(layer, tracing_mode="symbolic", _allow_non_fake_inputs=True)(x).code]
+        graphs.append(torch.export.export(layer, (x,)).run_decompositions().graph_module.code)
+        backend = activities.aot_backend(lambda graph, inputs: (graphs.append(graph.code), graph.forward)[1])
+        torch.compile(lambda x: layer(x).sum(), backend=backend)(x).backward()
+        return graphs
 
-        with torch.inference_mode():
-            torch.compile(lambda x: layer(x), backend=aot_autograd(fw_compiler=record))(X)
+    alone = capture()
+    with beside(_decompose):
+        expect(capture() == alone, "a capture used the other thread's decompositions")
+    expect(capture() == alone, "the operators were left changed")
 
-    compile_linear()
-    with beside(decompose) as finish:
-        task = Task(compile_linear)
-        task.wait_until_inside("__call__")
-        finish()
-    task.result()
-    expect(len(graphs) == 2 and graphs[0] == graphs[1], "the compile used the export's decompositions")
+
+@scenario("dispatch-cache")
+def new_operator_while_export_begins() -> None:
+    def export(pause: Pause) -> None:
+        def watch(frame: Any, event: str, _: object) -> None:
+            if event == "call" and frame.f_code.co_name == "_uncache_dispatch":
+                sys.setprofile(None)
+                pause()
+
+        sys.setprofile(watch)
+        activities.export(bool)
+
+    make_fx(lambda x: x.sin(), tracing_mode="symbolic")(X)
+    with beside(export):
+        expect_close(make_fx(lambda x: x.lgamma(), tracing_mode="symbolic")(X)(X), X.lgamma())
 
 
 @scenario("aot-switches")
