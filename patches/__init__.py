@@ -9,7 +9,7 @@ _MODULES = """
     dynamo_sees_originals
     make_fx_state node_metadata dispatch_state dispatch_cache graph_module_state aot_switches
     export_state export_builtins export_load export_save
-    export_compile_lock export_keeps_caches operator_kernels
+    export_compile_lock export_keeps_caches export_own_code operator_kernels
     config_patch config_in_pools config_from_main
     global_settings random_streams compile_once backward_once compile_metrics
     external_objects call_flags fullgraph_count fork_child switch_interval

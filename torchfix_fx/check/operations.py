@@ -30,13 +30,6 @@ class Net(torch.nn.Module):
         return self.body(x).sin() / math.sqrt(x.shape[-1]) * max(2, 3)
 
 
-class Checkpoint(Net):
-    """Before torch 2.10, a strict export clears what was compiled for the same forward: a known limit."""
-
-    def forward(self, x: Any) -> Any:
-        return super().forward(x) + 1
-
-
 class Branching(torch.nn.Module):
     def forward(self, x: Any) -> Any:
         return torch.cond(x.sum() > 1, lambda x: x.sin(), lambda x: x.cos(), (x,))
@@ -81,7 +74,7 @@ def _new_function(net: Net) -> Any:
 
 def prepare() -> dict[str, Callable[[], object]]:
     torch.manual_seed(0)
-    net, checkpoint, backend, archive = Net(), Checkpoint(), Backend("aot_eager"), io.BytesIO()
+    net, backend, archive = Net(), Backend("aot_eager"), io.BytesIO()
     warm = torch.compile(net, backend=backend, fullgraph=True)
     torch.export.save(torch.export.export(copy.deepcopy(net), (X,)), archive)
 
@@ -131,7 +124,7 @@ def prepare() -> dict[str, Callable[[], object]]:
         "make_fx decompositions": lambda: _describe(make_fx(Branching(), swap_cos)(X)),
         "export": lambda: describe_program(exported(net, strict=False)),
         "export cond": lambda: describe_program(exported(Branching(), strict=False)),
-        "export strict": lambda: describe_program(exported(checkpoint, strict=True)),
+        "export strict": lambda: describe_program(exported(net, strict=True)),
         "run_decompositions": lambda: describe_program(exported(net, strict=False).run_decompositions()),
         "export save and load": save_and_load,
         "cond": lambda: _values(Branching()(X)),

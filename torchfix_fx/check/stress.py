@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchfix_fx.check import operations
-from torchfix_fx.check.harness import in_parallel
+from torchfix_fx.check.harness import Task, in_parallel
 from torchfix_fx.check.runner import environment
 
 THREADS = 8
@@ -64,7 +64,10 @@ def run(seconds: float, seed: int) -> dict[str, Any]:
     # Threads go first, since the serial pass fills the tables that torch builds at first use.
     _on_threads(first_uses, GRACE_SECONDS)
     if not faults:
-        expected = {name: operation() for name, operation in table.items()}
+        # Not on this thread: alone in its process, a strict export resets Dynamo, as on stock torch.
+        expected = Task(lambda: {name: operation() for name, operation in table.items()}).result(
+            GRACE_SECONDS
+        )
         for name, result in results.items():
             compare(name, result)
         before, deadline = operations.global_state(), time.monotonic() + seconds

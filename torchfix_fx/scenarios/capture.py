@@ -238,11 +238,22 @@ def load_during_load() -> None:
         load(bool)
 
 
-@scenario("export-keeps-caches", limit=torch.__version__ < "2.10")
+@scenario("export-keeps-caches")
 def no_recompile_after_strict_export() -> None:
-    model = Pausing(bool)
-    call = warm_call(model)
+    call = warm_call()
     Task(lambda: torch.export.export(Pausing(bool), (X,), strict=True)).result()
+    call()
+
+
+@scenario("export-own-code")
+def strict_export_of_a_compiled_class() -> None:
+    def export() -> Any:
+        return torch.export.export(model, (X,), strict=True).graph_module.code
+
+    model = Pausing(bool)
+    alone, call = export(), warm_call(Pausing(bool))
+    for _ in range(10):  # More than the recompile limit.
+        expect(Task(export).result() == alone, "the graph differs beside other threads")
     call()
 
 

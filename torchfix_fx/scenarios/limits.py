@@ -11,6 +11,7 @@ import torch
 from torchfix_fx.check.harness import (
     Backend,
     Pause,
+    Task,
     beside,
     expect,
     expect_close,
@@ -36,6 +37,14 @@ def fake_weights_during_export() -> None:
     expected = layer(X)
     with beside(lambda pause: torch.export.export(activities.Pausing(pause, layer), (X,), strict=False)):
         expect_close(layer(X), expected)
+
+
+@scenario(limit=True)
+def strict_export_of_a_model_with_hooks() -> None:
+    model, call = activities.Pausing(bool), warm_call(activities.Pausing(bool))
+    model.register_forward_pre_hook(lambda module, args: None)
+    Task(lambda: torch.export.export(model, (X,), strict=True)).result()
+    call()
 
 
 @scenario(limit=True)
