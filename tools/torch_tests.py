@@ -15,27 +15,21 @@ from xml.etree import ElementTree
 
 # Binary packages lack the C++ test libraries, and a failure to load them would skip whole classes.
 RUN_PYTEST = """
-import os, sys, pytest, torch
+import os, sys, threading, pytest, torch
 load = torch.ops.load_library
 torch.ops.load_library = lambda path: load(path) if os.path.exists(path) else None
+if sys.argv.pop(1) == "True":
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
 sys.exit(pytest.main(sys.argv[1:]))
 """
 
 
-def start(folder, files, report, disable):
-    command = [
-        sys.executable,
-        "-c",
-        RUN_PYTEST,
-        "--noconftest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        f"--junitxml={report}",
-    ]
+def start(options, report, disable):
+    command = [sys.executable, "-c", RUN_PYTEST, str(options.idle_thread), "--noconftest", "-q"]
+    command += ["-p", "no:cacheprovider", f"--junitxml={report}", *options.files]
     env = {**os.environ, "TORCHFIX_FX_DISABLE": disable, "OMP_NUM_THREADS": "1"}
     return subprocess.Popen(
-        [*command, *files], cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        command, cwd=options.folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
 
 
@@ -53,12 +47,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("files", nargs="+")
+    parser.add_argument("--idle-thread", action="store_true", help="some patches act only beside a thread")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         reports = {disable: Path(scratch, f"{disable}.xml") for disable in ("1", "0")}
-        for process in [
-            start(options.folder, options.files, report, disable) for disable, report in reports.items()
-        ]:
+        for process in [start(options, report, disable) for disable, report in reports.items()]:
             process.wait(3600)
         stock, patched = map(passed, reports.values())
     print(

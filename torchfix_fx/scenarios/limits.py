@@ -40,9 +40,12 @@ def fake_weights_during_export() -> None:
 
 
 @scenario(limit=True)
-def strict_export_of_a_model_with_hooks() -> None:
-    model, call = activities.Pausing(bool), warm_call(activities.Pausing(bool))
-    model.register_forward_pre_hook(lambda module, args: None)
+def strict_export_of_a_class_with_its_own_call() -> None:
+    class Custom(activities.Pausing):
+        def __call__(self, x: Any) -> Any:
+            return super().__call__(x)
+
+    model, call = Custom(bool), warm_call(activities.Pausing(bool))
     Task(lambda: torch.export.export(model, (X,), strict=True)).result()
     call()
 
