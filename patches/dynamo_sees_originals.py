@@ -56,9 +56,8 @@ def _guard_on_either(edits: Edits) -> None:
     def build(self: Any, value: Any) -> Any:
         if type(value) not in function_types or not may_be_covered(value):
             return stock_build(self, value)
-        if id(value) in of_math and hasattr(
-            self.source, "member"
-        ):  # math.sqrt needs no help; a bare sqrt does.
+        # math.sqrt needs no help; a bare sqrt does.
+        if id(value) in of_math and hasattr(self.source, "member"):
             return stock_build(self, value)
         output, original = self.tx.output, stand_ins.original_of(value)
         if _is_portable(output) or stand_ins.is_covered_here(original) or _is_pinned(self.source):

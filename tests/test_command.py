@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from torchfix_fx.patches import PATCHES
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "threaded_drafters.py"
