@@ -95,7 +95,7 @@ PATCH = Patch(
         ),
         Target(f"{FAKE}:dispatch_to_op_implementations_dict", "fake_mode, func, args, kwargs"),
         Target(f"{FAKE}:op_implementations_checks"),
-        Target("torch._ops:OpOverload.py_impl", "self, k"),
+        Target("torch._ops:OperatorBase.py_impl", "self, k"),
     ],
     apply,
     requires=("autograd-thread",),

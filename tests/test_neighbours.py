@@ -97,9 +97,10 @@ def test_ddp_ranks_with_compiling_threads(python):
         import copy, torch
         import torch.distributed as dist
         from torchfix_fx.check.harness import Backend, Task, expect_close, in_parallel, warm_call
+        from torchfix_fx.scenarios.activities import Pausing
         dist.init_process_group("gloo")
         torch.manual_seed(0)
-        model, batches = torch.nn.Linear(4, 4), torch.randn(2, 3, 4)
+        model, batches = Pausing(bool), torch.randn(2, 3, 4)  # In DDP, Dynamo skips a bare Linear.
         reference, backend = copy.deepcopy(model), Backend("aot_eager")
         step = torch.compile(torch.nn.parallel.DistributedDataParallel(model), backend=backend)
         others = [Task(warm_call, function) for function in (lambda x: x.cos(), lambda x: x.tan())]
@@ -108,7 +109,7 @@ def test_ddp_ranks_with_compiling_threads(python):
             step(batches[dist.get_rank()]).sum().backward()
         [other.result() for other in others]
         (reference(batches).sum() / 2).backward()
-        expect_close(model.weight.grad, reference.weight.grad)
+        expect_close(model.layer.weight.grad, reference.layer.weight.grad)
         assert len(backend.runs) >= 3
         dist.destroy_process_group()
         print("rank done")

@@ -38,7 +38,10 @@ def backend_waits_for_a_thread_that_traces() -> None:
 
 @scenario()
 def trace_waits_for_a_thread_that_traces() -> None:
-    activities.symbolic_trace(lambda: Task(activities.symbolic_trace, bool).result())
+    def trace_function() -> None:
+        expect_close(torch.fx.symbolic_trace(lambda x: x + 1)(X), X + 1)
+
+    activities.symbolic_trace(lambda: Task(trace_function).result())
 
 
 @scenario()
