@@ -21,7 +21,7 @@ def python(tmp_path):
             text=True,
             timeout=seconds,
         )
-        assert done.returncode == status, done.stdout + done.stderr
+        assert status in (None, done.returncode), done.stdout + done.stderr
         return done
 
     return run

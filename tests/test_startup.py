@@ -1,5 +1,7 @@
 """Activation: by the start-up hook, and by `import torchfix_fx` in any order."""
 
+import pytest
+
 IS_ACTIVE = """
 import sys
 states = {each["name"]: each["state"] for each in sys.modules["torchfix_fx"].status()["patches"]}
@@ -48,9 +50,10 @@ spec.loader = importlib.util.LazyLoader(spec.loader)
 torch = sys.modules["torch"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(torch)
 torch.ones(1)
-assert "torchfix_fx.engine" in sys.modules
 """
-    python(code + IS_ACTIVE)
+    if python(code, status=None, TORCHFIX_FX_DISABLE="1").returncode:
+        pytest.skip("this Python can't load stock torch lazily")
+    python(code + 'assert "torchfix_fx.engine" in sys.modules\n' + IS_ACTIVE)
 
 
 def test_import_after_functions_were_compiled(python):

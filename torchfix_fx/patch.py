@@ -104,6 +104,9 @@ def in_torch(dotted: str) -> Any:
 
 
 def _probe_function(target: Target, value: object) -> None:
+    parent, _, name = target.path.rpartition(".")
+    if ":" in parent and isinstance(owner := resolve(parent), type) and name not in vars(owner):
+        raise LookupError(f"{target.path} is only inherited")
     trusted = (target.module.partition(".")[0], "torch", "torchfix_fx", "contextlib", "typing_extensions")
     for layer in layers(value):
         if type(layer) is not FunctionType:

@@ -122,9 +122,13 @@ def compile_during_backward_compile() -> None:
         torch.compile(lambda x: x.sin().sum(), backend=backend)(x).backward()
         expect_close(x.grad, X.cos())
 
+    records = torch._dynamo.utils.get_compilation_metrics
+    before = len(records())
+    first_backward(bool)
+    alone = len(records()) - before
     with beside(first_backward):
-        warm_call()
-        warm_call(lambda x: x.tan())
+        first_backward(bool)
+    expect(len(records()) == before + 3 * alone, "overlapping compiles shared one record of metrics")
 
 
 @scenario("compile-once", fresh=True)

@@ -38,10 +38,9 @@ def backend_waits_for_a_thread_that_traces() -> None:
 
 @scenario()
 def trace_waits_for_a_thread_that_traces() -> None:
-    def trace_function() -> None:
-        expect_close(torch.fx.symbolic_trace(lambda x: x + 1)(X), X + 1)
-
-    activities.symbolic_trace(lambda: Task(trace_function).result())
+    inner = list[Any]()
+    activities.symbolic_trace(lambda: inner.append(Task(torch.fx.symbolic_trace, lambda x: x + 1).result()))
+    expect_close(inner[0](X), X + 1)
 
 
 @scenario()
