@@ -8,7 +8,6 @@ import argparse
 import gc
 import math
 import os
-import statistics
 import subprocess
 import sys
 import threading
@@ -84,8 +83,23 @@ def in_new_interpreter(code, patched):
     """Without site, then with the package's start-up line or without it: as if it were not installed."""
     line = "import torchfix_fx.hook; torchfix_fx.hook.install()" if patched else "pass"
     timed = f"import os, sys, time; sys.path[:] = {sys.path!r}; t = time.perf_counter(); {line}; {code}"
-    report = "; print(time.perf_counter() - t, flush=True); os._exit(0)"
-    return float(subprocess.check_output([sys.executable, "-S", "-c", timed + report], timeout=120))
+    ending = "; print(time.perf_counter() - t, flush=True); os._exit(0)"
+    return float(subprocess.check_output([sys.executable, "-S", "-c", timed + ending], timeout=120))
+
+
+def import_from_inside(rounds):
+    """Both sides from one import, since whole imports vary by more than the package costs."""
+    code = """
+import time, torchfix_fx.hook as hook
+spent, tell = [], hook._tell_engine
+hook._tell_engine = lambda: (spent.append(-time.perf_counter()), tell(), spent.append(time.perf_counter()))
+start = time.perf_counter()
+import torch
+print(time.perf_counter() - start, sum(spent))
+"""
+    outputs = [subprocess.check_output([sys.executable, "-c", code], timeout=120) for _ in range(rounds)]
+    whole, ours = min(tuple(map(float, output.split())) for output in outputs)
+    report("import torch, timed from inside", whole - ours, whole)
 
 
 def compare(name, measure, rounds):
@@ -93,9 +107,11 @@ def compare(name, measure, rounds):
     for round_number in range(rounds):
         for patched in (False, True) if round_number % 2 else (True, False):
             times[patched].append(measure(patched))
-    stock, patched = (statistics.median(times[side]) for side in (False, True))
-    ratio = statistics.median(after / before for before, after in zip(*times.values(), strict=True))
-    cost = f"+{(patched - stock) * 1e3:.1f} ms" if name.startswith("Python") else f"x{ratio:.3f}"
+    report(name, min(times[False]), min(times[True]))  # Other work on the machine only ever adds time.
+
+
+def report(name, stock, patched):
+    cost = f"+{(patched - stock) * 1e3:.1f} ms" if name.startswith("Python") else f"x{patched / stock:.3f}"
     print(f"| {name} | {stock * 1e3:.4g} | {patched * 1e3:.4g} | {cost} |", flush=True)
 
 
@@ -144,6 +160,7 @@ def main():
     print("| what | stock ms | patched ms | cost |\n|---|---|---|---|")
     compare("Python start-up without torch", lambda patched: in_new_interpreter("pass", patched), rounds)
     compare("import torch", lambda patched: in_new_interpreter("import torch", patched), rounds)
+    import_from_inside(rounds)
     compiled_copy(whole_model)(X)
     for name, measure in IN_PROCESS.items():
         compare(name, lambda patched, measure=measure: in_process(measure, patched), rounds)

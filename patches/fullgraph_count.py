@@ -11,6 +11,7 @@ That state can't be made per thread from Python, so it is only used while the pr
 
 import _thread
 import sys
+from types import SimpleNamespace
 from typing import Any
 
 from torchfix_fx.edits import Edits
@@ -22,9 +23,10 @@ _other_threads = _thread._count  # These wrappers run on every fullgraph call, a
 
 def apply(edits: Edits) -> None:
     eval_frame = sys.modules[MODULE]
-    (_patch_counter if hasattr(eval_frame, "set_fullgraph_compiled_frame_count") else _patch_override)(
-        edits, eval_frame
-    )
+    if hasattr(eval_frame, "set_fullgraph_compiled_frame_count"):
+        _patch_counter(edits, eval_frame)
+    else:
+        _patch_override(edits, eval_frame)
 
 
 def _patch_override(edits: Edits, eval_frame: Any) -> None:
@@ -36,9 +38,9 @@ def _patch_override(edits: Edits, eval_frame: Any) -> None:
 
 
 def _patch_counter(edits: Edits, eval_frame: Any) -> None:
-    stock_set, skip_reasons = (
-        eval_frame.set_fullgraph_compiled_frame_count,
-        getattr(eval_frame, "get_skip_reasons", list),
+    stock_set = eval_frame.set_fullgraph_compiled_frame_count
+    own = (
+        eval_frame.dynamo_tls if hasattr(eval_frame, "get_skip_reasons") else SimpleNamespace(skip_reasons=())
     )
     counting_thread = None
     stock_set(-1)  # A call that is under way will end through the wrapper, which leaves the counter alone.
@@ -56,10 +58,12 @@ def _patch_counter(edits: Edits, eval_frame: Any) -> None:
             if _other_threads():
                 return -1
             counting_thread = _thread.get_ident()
-        elif counting_thread == _thread.get_ident():
+        elif counting_thread and counting_thread == _thread.get_ident():
             counting_thread = None
+        elif own.skip_reasons and has_no_compiled_code(sys._getframe(1).f_locals.get("fn")):
+            return 0
         else:
-            return 0 if skip_reasons() and has_no_compiled_code(sys._getframe(1).f_locals.get("fn")) else 1
+            return 1
         return stock_set(count)
 
 
@@ -69,7 +73,7 @@ PATCH = Patch(
         Target(f"{MODULE}:_debug_get_cache_entry_list"),
         Target(f"{MODULE}:_get_eval_frame_override", "", until="2.12"),
         Target(f"{MODULE}:set_fullgraph_compiled_frame_count", since="2.12"),
-        Target(f"{MODULE}:get_skip_reasons", "", since="2.13"),
+        Target(f"{MODULE}:dynamo_tls.skip_reasons", since="2.13"),
     ],
     apply,
     since="2.11",

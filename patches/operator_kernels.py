@@ -95,6 +95,9 @@ PATCH = Patch(
         ),
         Target(f"{FAKE}:dispatch_to_op_implementations_dict", "fake_mode, func, args, kwargs"),
         Target(f"{FAKE}:op_implementations_checks"),
+        Target(
+            "torch._functorch.aot_autograd:aot_export_module"
+        ),  # Every user imports it; `import torch` doesn't.
         Target("torch._ops:OperatorBase.py_impl", "self, k"),
     ],
     apply,
