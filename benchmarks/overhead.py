@@ -8,6 +8,7 @@ import argparse
 import gc
 import math
 import os
+import statistics
 import subprocess
 import sys
 import threading
@@ -98,7 +99,7 @@ import torch
 print(time.perf_counter() - start, sum(spent))
 """
     outputs = [subprocess.check_output([sys.executable, "-c", code], timeout=120) for _ in range(rounds)]
-    whole, ours = min(tuple(map(float, output.split())) for output in outputs)
+    whole, ours = map(typical, zip(*(map(float, output.split()) for output in outputs), strict=True))
     report("import torch, timed from inside", whole - ours, whole)
 
 
@@ -107,7 +108,12 @@ def compare(name, measure, rounds):
     for round_number in range(rounds):
         for patched in (False, True) if round_number % 2 else (True, False):
             times[patched].append(measure(patched))
-    report(name, min(times[False]), min(times[True]))  # Other work on the machine only ever adds time.
+    report(name, typical(times[False]), typical(times[True]))
+
+
+def typical(times):
+    """The mean of the fastest third: other work on the machine only ever adds time."""
+    return statistics.mean(sorted(times)[: len(times) // 3 or 1])
 
 
 def report(name, stock, patched):
