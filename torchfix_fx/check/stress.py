@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchfix_fx.check import operations
-from torchfix_fx.check.harness import Task, in_parallel
+from torchfix_fx.check.harness import Task
 from torchfix_fx.check.runner import environment
 
 THREADS = 8
@@ -62,25 +62,30 @@ def run(seconds: float, seed: int) -> dict[str, Any]:
             compare(name, attempt(name))
 
     # Threads go first, since the serial pass fills the tables that torch builds at first use.
-    _on_threads(first_uses, GRACE_SECONDS)
+    _on_threads(first_uses, faults)
     if not faults:
         # Not on this thread: alone in its process, a strict export resets Dynamo, as on stock torch.
-        expected = Task(lambda: {name: operation() for name, operation in table.items()}).result(
-            GRACE_SECONDS
-        )
+        serial_pass = Task(lambda: {name: operation() for name, operation in table.items()})
+        expected = serial_pass.result(GRACE_SECONDS)
         for name, result in results.items():
             compare(name, result)
         before, deadline = operations.global_state(), time.monotonic() + seconds
-        _on_threads(draws, seconds + GRACE_SECONDS)
+        _on_threads(draws, faults)
+    if not faults:
         after = operations.global_state()
         faults += [f"{name} is now {now!r}" for name, now in after.items() if now != before[name]]
-    return {"operations": counts.total(), "by_operation": dict(counts), "faults": faults}
+    return {"operations": counts.total(), "by_operation": dict(counts), "faults": list(faults)}
 
 
-def _on_threads(work: Callable[[int], None], seconds: float) -> None:
+def _on_threads(work: Callable[[int], None], faults: list[str]) -> None:
+    """Return at the first fault, which may leave other threads hung. The watchdog ends any other hang."""
     interval = sys.getswitchinterval()
     sys.setswitchinterval(5e-5)
-    in_parallel(work, THREADS, seconds)
+    for task in [Task(work, index) for index in range(THREADS)]:
+        while task.thread.is_alive() and not faults:
+            task.thread.join(0.2)
+        if not faults:
+            task.result(0)
     sys.setswitchinterval(interval)
 
 
