@@ -14,4 +14,15 @@ _MODULES = """
     fake_device_guard cuda_graphs transformers_flex_cache
 """
 
-PATCHES: list[Patch] = [import_module(f"{__name__}.{module}").PATCH for module in _MODULES.split()]
+PATCHES: list[Patch]
+
+
+def __getattr__(name: str) -> list[Patch]:
+    if name != "PATCHES":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = patches = [import_module(f"{__name__}.{module}").PATCH for module in _MODULES.split()]
+    return patches
+
+
+# Importing torch starts the engine, which asks for PATCHES. No patch module may be half imported by then.
+import_module("torch")

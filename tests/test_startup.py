@@ -93,3 +93,8 @@ def test_activation_never_raises(python):
         assert torch.ones(1).item() == 1
     """
     assert python(code).stderr.count("could not start") == 1
+
+
+@pytest.mark.parametrize("module", ["patches", "patches.autograd_thread"])
+def test_patches_imported_before_torch(python, module):
+    assert "could not start" not in python(f"import torchfix_fx.{module}" + IS_ACTIVE).stderr
