@@ -4,8 +4,6 @@ import re
 from importlib import import_module
 from pathlib import Path
 
-import torch  # noqa: F401  (Loading torch loads the patches, so it has to come first.)
-
 from torchfix_fx.patches import PATCHES
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "patches.md"

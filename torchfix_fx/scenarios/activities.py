@@ -48,6 +48,10 @@ def compile_backend(pause: Pause) -> None:
     expect(backend.runs, "ran uncompiled")
 
 
+def compiled_call(pause: Pause, **options: Any) -> None:
+    expect_close(torch.compile(lambda x: x.cos(), backend=Backend(on_run=pause), **options)(X), X.cos())
+
+
 def pausing_identity(pause: Pause, only_eager: bool = False) -> Any:
     """A tensor function that pauses while make_fx records it."""
     _here.pause = pause  # Dynamo may run another thread's copy of the function below.

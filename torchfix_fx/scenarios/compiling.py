@@ -220,13 +220,8 @@ def overlapping_fullgraph_calls() -> None:
 
 @scenario("fullgraph-count")
 def graph_breaks_during_fullgraph_call() -> None:
-    def run_fullgraph(pause: Pause) -> None:
-        expect_close(
-            torch.compile(lambda x: x.cos(), backend=Backend(on_run=pause), fullgraph=True)(X), X.cos()
-        )
-
     backend = Backend()
-    with beside(run_fullgraph):
+    with beside(lambda pause: activities.compiled_call(pause, fullgraph=True)):
         expect_close(torch.compile(_with_break, backend=backend)(X), X.sin().cos())
     backend.expect(compiles=2, runs=2)
 

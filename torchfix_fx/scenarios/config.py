@@ -19,6 +19,7 @@ from torchfix_fx.check.harness import (
     scenario,
     warm_call,
 )
+from torchfix_fx.scenarios import activities
 from torchfix_fx.scenarios.activities import X
 
 
@@ -52,13 +53,8 @@ def patch_decorator_on_two_threads() -> None:
 
 @scenario("config-patch")
 def dynamic_stays_on_its_thread() -> None:
-    def run_dynamic(pause: Pause) -> None:
-        expect_close(
-            torch.compile(lambda x: x.cos(), backend=Backend(on_run=pause), dynamic=True)(X), X.cos()
-        )
-
     backend = Backend()
-    with beside(run_dynamic):
+    with beside(lambda pause: activities.compiled_call(pause, dynamic=True)):
         expect_close(torch.compile(lambda x: x.sin(), backend=backend)(X), X.sin())
     expect(
         not any(isinstance(each, torch.SymInt) for each in backend.compiles[0]),
