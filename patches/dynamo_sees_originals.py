@@ -59,6 +59,9 @@ def _guard_on_either(edits: Edits) -> None:
         # math.sqrt needs no help; a bare sqrt does.
         if id(value) in of_math and hasattr(self.source, "member"):
             return stock_build(self, value)
+        # Only a global can be covered. Nested regions tell other functions apart by their sources.
+        if not hasattr(getattr(self.source, "base", self.source), "global_name"):
+            return stock_build(self, stand_ins.as_seen_here(value))
         output, original = self.tx.output, stand_ins.original_of(value)
         if _is_portable(output) or stand_ins.is_covered_here(original) or _is_pinned(self.source):
             return stock_build(self, stand_ins.as_seen_here(value))

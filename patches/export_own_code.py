@@ -23,7 +23,10 @@ MODULE = "torch._dynamo.eval_frame"
 
 def _can_bypass(model: Any) -> bool:
     """Whether calling the model only calls a forward that Dynamo compiles, with other threads about."""
-    if not threads.others_exist() or type(model).__call__ is not torch.nn.Module.__call__:
+    steps = ("__call__", "_wrapped_call_impl", "_call_impl")
+    if not threads.others_exist() or not isinstance(model, torch.nn.Module):
+        return False
+    if any(getattr(getattr(model, step), "__func__", None) is not getattr(torch.nn.Module, step) for step in steps):
         return False
     state = vars(torch.nn.modules.module) | vars(model)
     extras = ("ward_hooks", "ward_pre_hooks", "_compiled_call_impl", "_is_fsdp_managed_module")
