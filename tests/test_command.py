@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from torchfix_fx.patches import PATCHES
+from torchfix_fx.patches.catalogue import PATCHES
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "threaded_drafters.py"
 

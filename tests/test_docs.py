@@ -1,7 +1,7 @@
 import runpy
 from pathlib import Path
 
-from torchfix_fx.scenarios import SCENARIOS
+from torchfix_fx.check.scenarios import SCENARIOS
 
 ROOT = Path(__file__).parent.parent
 

@@ -8,7 +8,7 @@ import pytest
 STOCK = """
 import gc, importlib, importlib.util, os, sys, types, torch, torchfix_fx
 from torchfix_fx.patch import covers, parse_version
-from torchfix_fx.patches import PATCHES
+from torchfix_fx.patches.catalogue import PATCHES
 version = parse_version(str(torch.__version__))
 patches = [each for each in PATCHES if covers(each, version) and not each.name.startswith("transformers")]
 modules = [importlib.import_module(t.module) for each in patches for t in each.targets if covers(t, version)]
@@ -169,7 +169,7 @@ def test_disabling_a_patch_disables_its_dependants_and_revert_refuses_during_a_t
     code = """
         import pytest, torch, torchfix_fx
         from torchfix_fx.check.harness import beside
-        from torchfix_fx.scenarios.activities import symbolic_trace
+        from torchfix_fx.check.scenarios.activities import symbolic_trace
         states = {each["name"]: each for each in torchfix_fx.status()["patches"]}
         assert states["fx-hooks"]["state"] == "disabled" and "autograd-thread" in states["fx-hooks"]["reason"]
         assert states["import-order"]["state"] == "applied"

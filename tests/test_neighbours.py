@@ -97,7 +97,7 @@ def test_ddp_ranks_with_compiling_threads(python):
         import copy, torch
         import torch.distributed as dist
         from torchfix_fx.check.harness import Backend, Task, expect_close, in_parallel, warm_call
-        from torchfix_fx.scenarios.activities import Pausing
+        from torchfix_fx.check.scenarios.activities import Pausing
         dist.init_process_group("gloo")
         torch.manual_seed(0)
         model, batches = Pausing(bool), torch.randn(2, 3, 4)  # In DDP, Dynamo skips a bare Linear.
@@ -125,7 +125,7 @@ def test_dataloader_workers_compile_while_the_parent_does(python):
     python("""
         import torch
         from torchfix_fx.check.harness import beside
-        from torchfix_fx.scenarios.activities import compile_backend
+        from torchfix_fx.check.scenarios.activities import compile_backend
 
         def collate(batch):
             double = torch.compile(lambda x: (x * 2, torch.compiler.is_dynamo_compiling()), backend="eager")

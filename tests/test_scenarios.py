@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from torchfix_fx.check import runner
+from torchfix_fx.check.scenarios import SCENARIOS
 from torchfix_fx.patch import covers, parse_version
-from torchfix_fx.patches import PATCHES
-from torchfix_fx.scenarios import SCENARIOS
+from torchfix_fx.patches.catalogue import PATCHES
 
 
 @pytest.fixture(scope="module")

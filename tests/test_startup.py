@@ -65,7 +65,7 @@ compiled(torch.ones(2))
 del os.environ["TORCHFIX_FX_DISABLE"], os.sys.modules["torchfix_fx"]
 import torchfix_fx
 from torchfix_fx.check.harness import beside
-from torchfix_fx.scenarios.activities import symbolic_trace
+from torchfix_fx.check.scenarios.activities import symbolic_trace
 with beside(symbolic_trace):
     assert not is_fx_tracing()
     assert compiled(torch.ones(2))[1] and compiled(torch.ones(3))[1]

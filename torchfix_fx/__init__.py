@@ -8,46 +8,46 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+    from torchfix_fx.errors import PatchError
     from torchfix_fx.flex import compiled_flex_attention
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["PatchError", "apply", "compiled_flex_attention", "revert", "status"]
-
-
-class PatchError(RuntimeError):
-    """A patch could not be applied, or torch is too busy to be changed."""
+_LOADED_ON_USE = {"PatchError": "errors", "compiled_flex_attention": "flex"}
 
 
 def status() -> "dict[str, Any]":
     """Return the versions in use, and each patch's state with the reason for it."""
-    return _engine().status()
+    return _load("engine.status").status()
 
 
 def apply(strict: bool = False) -> "dict[str, Any]":
     """Apply the patches and return status(). With `strict`, raise PatchError if one stands down."""
-    return _engine().apply(strict)
+    _load("engine.lifecycle").apply(strict)
+    return status()
 
 
 def revert() -> "dict[str, Any]":
     """Give torch its own objects back and return status()."""
-    return _engine().revert()
+    _load("engine.lifecycle").revert()
+    return status()
 
 
-def _engine() -> "ModuleType":
+def _load(module: str) -> "ModuleType":
     import importlib
 
-    # torch goes first: finishing its import loads the engine, which must not be half imported then.
-    importlib.import_module("torch")
-    return importlib.import_module("torchfix_fx.engine")
+    if module.startswith("engine."):
+        importlib.import_module(
+            "torch"
+        )  # Whoever finishes that import loads the engine, and needs its locks.
+    return importlib.import_module(f"{__name__}.{module}")
 
 
 def __getattr__(name: str) -> "Any":
-    if name != "compiled_flex_attention":
+    if name not in _LOADED_ON_USE:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from torchfix_fx.flex import compiled_flex_attention
-
-    globals()[name] = compiled_flex_attention
-    return compiled_flex_attention
+    globals()[name] = getattr(_load(_LOADED_ON_USE[name]), name)
+    return globals()[name]
 
 
 hook.install()

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
-from torchfix_fx import threads
+from torchfix_fx.isolation import forks, frames
 
 Attention = Callable[..., Any]
 
-_lock = threads.new_lock()
+_lock = forks.new_lock()
 # A list, since options such as `options={...}` can't be hashed.
 _cache: list[tuple[tuple[torch.device, dict[str, Any]], Attention]] = []
 
@@ -65,11 +65,24 @@ def _canonical(device: torch.device | str | int) -> torch.device:
     return torch.device(device.type, backend.current_device() if backend and started else 0)
 
 
+def _note_on_others() -> str:
+    tracer = frames.tracing_thread()
+    return f" The thread {tracer} is tracing, compiling or exporting just now." if tracer else ""
+
+
+def _is_being_captured() -> bool:
+    """Whether this thread's compile or export is at work. On stock torch, is_compiling() may be another's."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return torch.compiler.is_compiling() and torch._guards.TracingContext.try_get() is not None
+
+
 def _only_compiled(*args: Any, **kwargs: Any) -> Any:
     if not torch.compiler.is_dynamo_compiling():
         raise RuntimeError(
             "flex_attention was about to run uncompiled, as dense attention. Dynamo is disabled, "
             "a dispatch mode or stance bypasses it, or this device's recompile limit is used up."
+            + _note_on_others()
         )
     return flex_attention(*args, **kwargs)
 
@@ -78,19 +91,27 @@ def _build(device: torch.device, options: dict[str, Any]) -> Attention:
     # Dynamo keeps its cache and its recompile count on the code object, and its record of dynamic
     # shapes under the code's name.
     code = _only_compiled.__code__.replace(co_name=f"flex_attention_{device.type}_{len(_cache)}")
-    compiled = torch.compile(FunctionType(code, globals()), **{"fullgraph": True, **options})
+    function = FunctionType(code, globals())
+
+    def compile_it() -> Attention:
+        return torch.compile(function, **{"fullgraph": True, **options})
+
+    compiled = compile_it()
     errors = torch._dynamo.exc
     failures = (errors.TorchDynamoException, getattr(errors, "FailOnRecompileLimitHit", errors.Unsupported))
 
     def attend(*args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():  # The enclosing compile or export captures the operator.
+        nonlocal compiled
+        if _is_being_captured():  # The enclosing compile or export captures the operator.
             return flex_attention(*args, **kwargs)
+        if compiled is function:  # During an export, torch.compile returns the function as it is.
+            compiled = compile_it()
         try:
             return compiled(*args, **kwargs)
         except failures as error:
             raise RuntimeError(
                 f"flex_attention could not be compiled for {device}, and won't fall back to dense "
-                f"attention. {type(error).__name__}: {error}"
+                f"attention.{_note_on_others()} {type(error).__name__}: {error}"
             ) from error
 
     return attend

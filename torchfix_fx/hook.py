@@ -3,16 +3,25 @@
 It runs in every interpreter, so it imports only what Python has already loaded.
 """
 
+import _thread
 import os
 import sys
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterable
+    from collections.abc import Callable, Iterable, Sequence
+    from importlib.machinery import ModuleSpec
+    from types import ModuleType
     from typing import Any
 
+# Taken before gevent can swap them for versions that treat each greenlet as a thread.
+ThreadLocal, RLock, thread_id = _thread._local, _thread.RLock, _thread.get_ident
+
+_ENGINE = "torchfix_fx.engine.lifecycle"
+_ALL = ("1", "true", "t", "yes", "y", "on", "all", "*")
 _watched: "set[str]" = set()
 _executed: "set[str]" = set()
+_followed_kinds: "dict[type, type]" = {}
 _broken = False
 
 
@@ -25,8 +34,14 @@ def install() -> None:
         _tell_engine()
 
 
+def items_of(variable: str) -> "list[str]":
+    """The entries of a comma list in the environment, without the quotes that env files leave on them."""
+    items = (item.strip().strip("\"'").strip() for item in os.environ.get(variable, "").split(","))
+    return [item for item in items if item]
+
+
 def switched_off() -> bool:
-    return os.environ.get("TORCHFIX_FX_DISABLE", "").strip().lower() in ("1", "true", "yes", "on")
+    return any(item.lower() in _ALL for item in items_of("TORCHFIX_FX_DISABLE"))
 
 
 def is_imported(name: str) -> bool:
@@ -45,22 +60,13 @@ def watch(names: "Iterable[str]") -> None:
     for name in set(names) - _watched:
         _watched.add(name)
         if name in sys.modules and not is_imported(name):
-            _watch_half_imported(sys.modules[name].__spec__)
+            _follow(sys.modules[name].__spec__)
 
 
-def _watch_half_imported(spec: "Any") -> None:
-    """The finder has missed this import, but importlib still has to mark the spec as finished."""
-    plain = type(spec)
-
-    def notice(spec: "Any", name: str, value: object) -> None:
-        if name == "_initializing" and not value:
-            object.__setattr__(spec, "__class__", plain)
-            if spec.name in sys.modules:  # A failed import has been removed by now.
-                _executed.add(spec.name)
-                _tell_engine()
-        object.__setattr__(spec, name, value)
-
-    spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": notice})
+def _finished(name: str) -> None:
+    if name in _watched and name in sys.modules:  # A failed import has been removed by now.
+        _executed.add(name)
+        _tell_engine()
 
 
 def _tell_engine() -> None:
@@ -68,9 +74,8 @@ def _tell_engine() -> None:
     if _broken:
         return
     try:
-        from torchfix_fx import engine
-
-        engine.on_import()
+        __import__(_ENGINE)
+        sys.modules[_ENGINE].on_import()
     except Exception as error:  # Whatever went wrong here, the user's import must succeed.
         import logging
 
@@ -80,43 +85,96 @@ def _tell_engine() -> None:
         )
 
 
+class Follower:
+    """Hears when a module in one of some packages is about to run, and when it has."""
+
+    def __init__(
+        self, packages: "tuple[str, ...]", start: "Callable[[str], None]", end: "Callable[[str], None]"
+    ) -> None:
+        self.packages, self.start, self.end = packages, start, end
+
+
+followers: "list[Follower]" = []
+
+
+def _followers_of(name: str) -> "list[Follower]":
+    return [follower for follower in followers if f"{name}.".startswith(follower.packages)]
+
+
 class _Finder:
-    """Lets the other finders locate a watched module, then follows its loading."""
+    """Lets the other finders locate a module, and then follows its loading."""
 
     _asking: "frozenset[str]" = frozenset()
 
     @classmethod
-    def find_spec(cls, name: str, path: "Any" = None, target: "Any" = None) -> "Any":
-        # Other import hooks delegate as this one does, and so come back here.
-        if name not in _watched or name in cls._asking:
+    def find_spec(
+        cls, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
+    ) -> "ModuleSpec | None":
+        wanted = name in _watched or _followers_of(name)
+        if not wanted or name in cls._asking:  # Other hooks delegate as this one does, and come back here.
             return None
-        cls._asking |= {name}
+        cls._asking |= {name}  # Python calls finders under one lock.
         try:
             for finder in list(sys.meta_path):
                 spec: Any = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
                 if spec is not None:
-                    if hasattr(spec.loader, "exec_module"):
-                        spec.loader = _Loader(spec)
+                    _follow(spec)
+                    if name in _watched and hasattr(spec.loader, "exec_module"):
+                        spec.loader = _ByHandLoader(spec)
                     return spec
             return None
         finally:
             cls._asking -= {name}
 
 
-class _Loader:
-    """Stands in for a module's loader until the module starts to run."""
+def _follow(spec: "Any") -> None:
+    """importlib marks a spec while its module runs. Noticing that puts no frame of ours on the stack."""
+    plain = type(spec)
+    if plain not in _followed_kinds:
+        followed = type(plain.__name__, (plain,), {"__setattr__": _notice, "_plain": plain})
+        _followed_kinds[plain] = _followed_kinds[followed] = followed
+    spec.__class__ = _followed_kinds[plain]
+
+
+def _notice(spec: "Any", attribute: str, value: object) -> None:
+    if attribute == "_initializing" and value:
+        if type(spec.loader) is _ByHandLoader:
+            spec.loader.step_aside(spec.loader.module)
+        for follower in _followers_of(spec.name):
+            follower.start(spec.name)
+    elif attribute == "_initializing":
+        spec.__class__ = spec._plain
+        try:
+            _finished(spec.name)
+        finally:
+            spec._initializing = False
+            for follower in _followers_of(spec.name):
+                follower.end(spec.name)
+    object.__setattr__(spec, attribute, value)
+
+
+class _ByHandLoader:
+    """Follows a module that a program runs by itself, as LazyLoader does. Its spec is never marked."""
 
     def __init__(self, spec: "Any") -> None:
-        self._spec, self._loader = spec, spec.loader
+        self.spec, self.real = spec, spec.loader
+        self.module: ModuleType | None = None
 
     def __getattr__(self, name: str) -> "Any":
-        return getattr(object.__getattribute__(self, "_loader"), name)
+        return getattr(object.__getattribute__(self, "real"), name)
 
-    def exec_module(self, module: "Any") -> None:
-        if self._spec.loader is self:
-            self._spec.loader = self._loader
+    def create_module(self, spec: "ModuleSpec") -> "ModuleType":
+        self.module = self.real.create_module(spec) or type(sys)(spec.name)
+        return self.module
+
+    def exec_module(self, module: "ModuleType") -> None:
+        self.spec.__class__ = getattr(self.spec, "_plain", type(self.spec))
+        self.step_aside(module)
+        self.real.exec_module(module)
+        _finished(self.spec.name)
+
+    def step_aside(self, module: "Any") -> None:
+        if self.spec.loader is self:
+            self.spec.loader = self.real
         if getattr(module, "__loader__", None) is self:
-            module.__loader__ = self._loader
-        self._loader.exec_module(module)
-        _executed.add(self._spec.name)
-        _tell_engine()
+            module.__loader__ = self.real

@@ -1,31 +1,35 @@
 """Reads the TORCHFIX_FX_* environment variables, as people type them."""
 
-import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
+from torchfix_fx.hook import items_of
 from torchfix_fx.log import warn_once
 
-_NO = ("0", "false", "no", "off")
+_NO = ("0", "false", "f", "no", "n", "off", "none")
 
 
 def normalise(name: str) -> str:
     return "-".join(name.lower().replace("_", " ").replace("-", " ").split())
 
 
-def patch_names(variable: str, valid: Collection[str]) -> set[str]:
-    """The patches that a comma list names."""
-    spellings = {normalise(name).replace("-", ""): name for name in valid}
-    typed = {item: normalise(item).replace("-", "") for item in _items(variable) if item.lower() not in _NO}
-    unknown = [item for item, key in typed.items() if key not in spellings]
+def patch_names(variable: str, meanings: Mapping[str, Collection[str]]) -> set[str]:
+    """The patches that a comma list names. `meanings` gives the patches that each valid name stands for."""
+    spellings = {_letters(name): patches for name, patches in meanings.items()}
+    typed = [item for item in items_of(variable) if item.lower() not in _NO]
+    unknown = [item for item in typed if _letters(item) not in spellings]
     if unknown:
-        warn_once(f"ignoring {', '.join(unknown)} in {variable}. Valid patch names: {', '.join(valid)}.")
-    return {spellings[key] for key in typed.values() if key in spellings}
+        warn_once(f"ignoring {', '.join(unknown)} in {variable}. Valid names: {', '.join(meanings)}.")
+    return {patch for item in typed for patch in spellings.get(_letters(item), ())}
+
+
+def _letters(name: str) -> str:
+    return normalise(name).replace("-", "")
 
 
 def guarded_getters() -> list[str]:
     """The `module:function` entries of TORCHFIX_FX_GUARD."""
     getters, malformed = [], []
-    for item in _items("TORCHFIX_FX_GUARD"):
+    for item in items_of("TORCHFIX_FX_GUARD"):
         halves = [half.strip() for half in item.split(":")]
         if len(halves) == 2 and all(part.isidentifier() for half in halves for part in half.split(".")):
             getters.append(":".join(halves))
@@ -37,7 +41,3 @@ def guarded_getters() -> list[str]:
             "Valid entries are module:function and module:Class.method, separated by commas."
         )
     return list(dict.fromkeys(getters))
-
-
-def _items(variable: str) -> list[str]:
-    return [item.strip() for item in os.environ.get(variable, "").split(",") if item.strip()]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchfix_fx import threads
+from torchfix_fx.isolation import frames
 
 WAIT_SECONDS = 45.0
 Pause = Callable[[], object]
@@ -102,9 +102,9 @@ class Task:
         """Return once the thread has ended, or has come to a stop below one of these functions."""
         deadline, last = time.monotonic() + WAIT_SECONDS, None
         while self.thread.is_alive():
-            frames = threads.stacks().get(self.thread.ident or 0, [])
-            place = frames and (id(frames[0]), frames[0].f_lasti)
-            if place == last and any(frame.f_code.co_name in function_names for frame in frames):
+            stack = frames.stacks().get(self.thread.ident or 0, [])
+            place = stack and (id(stack[0]), stack[0].f_lasti)
+            if place == last and any(frame.f_code.co_name in function_names for frame in stack):
                 return
             expect(time.monotonic() < deadline, f"hung: a thread never reached {function_names}")
             last = place

@@ -14,8 +14,8 @@ import torch
 
 from torchfix_fx.check import worker
 from torchfix_fx.check.harness import Scenario
+from torchfix_fx.check.scenarios import SCENARIOS
 from torchfix_fx.check.worker import FAULT, NOT_APPLICABLE, OK
-from torchfix_fx.scenarios import SCENARIOS
 from torchfix_fx.settings import normalise
 
 FIXED, FINE_UPSTREAM, KNOWN_LIMIT, FAILING = "fixed", "fine upstream", "known limit", "failing"

@@ -20,8 +20,8 @@ import torch
 
 import torchfix_fx
 from torchfix_fx.check.harness import NotApplicable, Scenario
-from torchfix_fx.patches import PATCHES
-from torchfix_fx.scenarios import SCENARIOS
+from torchfix_fx.check.scenarios import SCENARIOS
+from torchfix_fx.patches.catalogue import PATCHES
 
 OK, FAULT, NOT_APPLICABLE = "ok", "fault", "n/a"
 FORKED_SECONDS, FRESH_SECONDS = 100.0, 400.0  # Until a scenario counts as hung.

@@ -1,0 +1,49 @@
+"""Keeps what AOTAutograd switches while it traces from reaching other threads, or from sticking.
+
+Symptom: torch.cuda.set_rng_state does nothing while any thread compiles, so checkpointed dropout gets
+    wrong gradients; anomaly detection stays on after a compile overlaps an export.
+Cause: AOTAutograd mocks that function and flips that switch for the whole process.
+Upstream: no report known.
+Remove: when it does neither.
+"""
+
+import sys
+import unittest.mock
+from typing import Any
+
+import torch
+
+from torchfix_fx.editing.declaration import Target
+from torchfix_fx.editing.edits import Edits
+from torchfix_fx.editing.functions import mentions
+from torchfix_fx.isolation import switches
+from torchfix_fx.isolation.stand_ins import Cover
+
+AOT = "torch._functorch.aot_autograd"
+OLD_WRAPPERS = "torch._functorch._aot_autograd.traced_function_transforms"
+WRAPPERS = "torch._functorch._aot_autograd.graph_capture_wrappers"
+EFFECTS = ["Puts a stand-in in place of torch.cuda.set_rng_state while AOTAutograd mocks it."]
+
+
+def apply(edits: Edits) -> None:
+    aot, wrappers = sys.modules[AOT], sys.modules.get(WRAPPERS) or sys.modules[OLD_WRAPPERS]
+
+    def mock(target: str, *args: Any, **kwargs: Any) -> Any:
+        if target.startswith("torch.cuda.") and len(args) == 1:
+            return Cover(vars(torch.cuda), target.removeprefix("torch.cuda."), args[0])
+        return unittest.mock.patch(target, *args, **kwargs)
+
+    vars(mock).update(vars(unittest.mock.patch))  # For patch.object and its like.
+    for module in (aot, wrappers):
+        edits.set(module, "patch", mock)
+    detect_anomaly = switches.nested(edits, torch.autograd.detect_anomaly)
+    for function in (wrappers.create_joint, wrappers.create_functional_call):
+        if mentions(function, "detect_anomaly"):
+            edits.redirect(function, {"torch.autograd.detect_anomaly": detect_anomaly})
+
+
+TARGETS = [
+    Target(f"{AOT}:patch"),
+    Target(f"{OLD_WRAPPERS}:create_functional_call", "mod, params_spec, params_len.*", until="2.9"),
+    Target(f"{WRAPPERS}:create_functional_call", "mod, params_spec, params_len.*", since="2.9"),
+]

@@ -1,0 +1,43 @@
+"""Runs a backward pass on the calling thread while that thread has state of its own.
+
+Symptom: on a GPU, one thread's first backward and another's flex_attention compile wait for each other.
+Cause: autograd's device thread needs the compile lock, whose holder is waiting for the device thread.
+    That thread also can't see the values that the other patches keep per thread.
+Upstream: no report known.
+Remove: when no patch requires it and the device thread no longer compiles.
+"""
+
+import sys
+
+import torch
+
+from torchfix_fx.editing.declaration import Target
+from torchfix_fx.editing.edits import Edits
+from torchfix_fx.editing.hooks import Steps
+from torchfix_fx.isolation import threads
+
+EFFECTS = ["Turns autograd's multithreading off for a backward pass that needs its thread's own state."]
+
+
+def _is_tracing() -> bool:
+    in_mode = torch._C._len_torch_dispatch_stack() > 0
+    in_fx = sys.modules["torch.fx._symbolic_trace"].CURRENT_PATCHER is not None
+    return in_mode or in_fx or threads.is_compiling_here()
+
+
+def apply(edits: Edits) -> None:
+    edits.register(threads.needs_own_backward, _is_tracing)
+
+    @edits.surround(torch.autograd.graph._engine_run_backward)
+    def on_this_thread() -> Steps:
+        for needs_own_backward in threads.needs_own_backward:
+            if needs_own_backward():
+                with torch.autograd.set_multithreading_enabled(False):
+                    yield
+                return
+
+
+TARGETS = [
+    Target("torch.autograd.graph:_engine_run_backward", "t_outputs, args, kwargs"),
+    Target("torch.fx._symbolic_trace:CURRENT_PATCHER"),
+]

@@ -1,0 +1,1 @@
+"""The settings of Dynamo, Inductor and AOTAutograd."""

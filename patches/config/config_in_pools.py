@@ -1,0 +1,33 @@
+"""The second half of config-patch: hands a compile's settings on to the pools that Inductor builds kernels in.
+
+Symptom: none on stock torch. Without this, those pools would miss options= and mode=.
+Cause: the pools' threads read settings that config-patch keeps to the compiling thread.
+Upstream: not a fault of torch.
+Remove: with config-patch.
+
+It is applied later, with Inductor. Turning either half off turns off both.
+"""
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from torchfix_fx.editing.declaration import Target
+from torchfix_fx.editing.edits import Edits
+from torchfix_fx.patches.config import layers
+
+MODULES = [f"torch._inductor.{name}" for name in ("async_compile", "autotune_process", "select_algorithm")]
+
+
+class _InheritingPool(ThreadPoolExecutor):
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
+        return super().submit(layers.borrowed(layers.own_values())(fn), *args, **kwargs)
+
+
+def apply(edits: Edits) -> None:
+    for module in MODULES:
+        edits.set(sys.modules[module], "ThreadPoolExecutor", _InheritingPool)
+
+
+TARGETS = [Target(f"{module}:ThreadPoolExecutor") for module in MODULES]

@@ -1,0 +1,245 @@
+"""Makes mode="reduce-overhead" right from any thread, by giving each its own CUDA graphs.
+
+Symptom: a bare AssertionError on worker threads or, after a warm-up on the main thread, wrong values.
+Cause: the graph trees exist only for the thread that imported them, and a recorded graph has one set of
+    input and output buffers, and one step counter, for all its callers.
+Upstream: https://github.com/pytorch/pytorch/issues/123177
+Remove: when torch records graphs per thread.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from torchfix_fx.editing.declaration import Target
+from torchfix_fx.editing.edits import Edits
+from torchfix_fx.hook import ThreadLocal, thread_id
+from torchfix_fx.isolation import company, threads, waits
+from torchfix_fx.log import warn_once
+from torchfix_fx.patches.cuda import capture as cuda_capture
+from torchfix_fx.patches.cuda.gates import gate, gates
+from torchfix_fx.patches.cuda.lanes import Lane, Lanes
+
+TREES, OUTPUT, EVAL_FRAME = (
+    "torch._inductor.cudagraph_trees",
+    "torch._inductor.output_code",
+    "torch._dynamo.eval_frame",
+)
+EFFECTS = [
+    "Once a worker runs a graph, keeps one thread of its own, which frees the graphs of finished threads.",
+    "Loads libcuda with ctypes, to create a stream for captures.",
+]
+
+
+class _Thread(ThreadLocal):
+    spare_generator = True  # For the capture that this thread is about to make.
+
+    def __init__(self) -> None:
+        self.warmed: weakref.WeakSet[_Model] = weakref.WeakSet()
+
+
+_thread = _Thread()
+
+
+def _may_have_company() -> bool:
+    """A worker's capture has to allow for a main thread that only runs eager code."""
+    return company.awake or not threads.on_main_thread()
+
+
+class _Model:
+    """Inductor's code for one graph, which notes what it needs and which threads have run it."""
+
+    def __init__(self, code: Callable[[Any], Any], device: int) -> None:
+        self.code, self.device, self.needs = code, device, cuda_capture.Needs()
+
+    def __call__(self, inputs: Any) -> Any:
+        if torch.cuda.is_current_stream_capturing():
+            return self.code(inputs)
+        _thread.warmed.add(self)
+        if self.needs.known or not _may_have_company():
+            return self.code(inputs)
+        return self.needs.learn(self.code, inputs, self.device)
+
+
+class _Graphed:
+    """One compiled graph: it runs through the calling thread's own recording of it."""
+
+    last_lane: Lane | None = None
+
+    def __init__(self, lanes: Lanes, model: _Model, is_backward: bool, record: Callable[[Any], Any]) -> None:
+        self.lanes, self.model, self.is_backward, self.record = lanes, model, is_backward, record
+
+    def __call__(self, inputs: Any) -> Any:
+        lane = self.lanes.current()
+        if lane is not _Graphed.last_lane:
+            _Graphed.last_lane, lane.turns = lane, lane.turns + 1
+        if not self.is_backward:
+            lane.ran_forward = True
+        elif not lane.ran_forward:
+            return self._without_graph(inputs, "its forward ran on another thread")
+        if lane.turns > 1 and self.model.needs.random_numbers:
+            return self._without_graph(inputs, "it draws random numbers while other threads run graphs")
+        if self not in lane.functions:
+            lane.functions[self] = self.record(inputs)
+        return lane.functions[self](inputs)
+
+    def _without_graph(self, inputs: Any, reason: str) -> Any:
+        warn_once(f"running compiled code without CUDA graphs, because {reason}.")
+        if self.is_backward:
+            _OwnManager(self.model.device).set_to_running_backward()
+        return self.model.code(inputs)
+
+
+class _OwnManager:
+    """For code that looks a manager up once, at compile time, and then calls it from any thread."""
+
+    def __init__(self, device: int, create_if_none_exists: bool = False) -> None:
+        self.device = device
+
+    def set_to_running_backward(self) -> None:
+        if manager := sys.modules[TREES].get_manager(self.device, create_if_none_exists=False):
+            manager.set_to_running_backward()
+
+
+def apply(edits: Edits) -> None:
+    lanes = Lanes()
+    _route_to_lanes(edits, lanes)
+    _count_steps_per_thread(edits, lanes)
+    _protect_captures(edits)
+    _gate_device_wide_calls(edits, lanes)
+
+
+def _route_to_lanes(edits: Edits, lanes: Lanes) -> None:
+    trees = sys.modules[TREES]
+    stock_graphify, stock_reset = trees.cudagraphify_impl, trees.reset_cudagraph_trees
+
+    @edits.replace(trees, "get_obj")
+    def get_obj(local: Any, attr_name: str) -> Any:
+        return getattr(lanes.current(), attr_name)
+
+    @edits.replace(trees, "cudagraphify_impl")
+    def cudagraphify_impl(code: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        model = _Model(code, kwargs["device_index"])
+        return _Graphed(
+            lanes, model, kwargs["is_backward"], lambda first: stock_graphify(model, first, *args, **kwargs)
+        )
+
+    @edits.replace(trees, "reset_cudagraph_trees")
+    def reset_cudagraph_trees() -> None:
+        lanes.free_idle()
+        if lanes.peek() is not None:
+            stock_reset()
+
+    edits.redirect(
+        sys.modules[OUTPUT].maybe_handle_backward_generation, {f"{TREES}.get_manager": _OwnManager}
+    )
+    edits.register(threads.needs_own_backward, lanes.needs_own_backward)
+
+
+def _count_steps_per_thread(edits: Edits, lanes: Lanes) -> None:
+    class OwnSteps:
+        MarkStepBox = GenerationTracker = property(lambda _: lanes.steps())
+
+    eval_frame = sys.modules[EVAL_FRAME]
+    stock_begin_call = eval_frame.install_generation_tagging_init
+    edits.follow(sys.modules[TREES], OwnSteps(), "MarkStepBox", "GenerationTracker")
+
+    @edits.replace(eval_frame, "install_generation_tagging_init")
+    def begin_call() -> None:
+        lanes.steps().generation += 1
+        stock_begin_call()
+
+
+def _protect_captures(edits: Edits) -> None:
+    trees = sys.modules[TREES]
+    manager = trees.CUDAGraphTreeManager
+    stock_init, stock_warm_up, stock_record = manager.__init__, manager.run_eager, manager.record_function
+
+    def capture(graph: Any, **options: Any) -> Any:
+        return cuda_capture.capture(graph, _thread.spare_generator and _may_have_company(), **options)
+
+    def recording(device: int) -> Any:
+        return waits.turn(gate(device).recording, "recording a CUDA graph")
+
+    edits.redirect(
+        stock_init, {"torch.cuda.graph": capture, "torch.cuda.Stream": cuda_capture.private_stream}
+    )
+    edits.redirect(trees.CUDAGraphNode._record, {"torch.cuda.graph": capture})
+
+    @edits.replace(manager, "__init__")
+    def init(self: Any, device_index: int) -> None:
+        _thread.spare_generator = True
+        with recording(device_index):
+            stock_init(self, device_index)
+
+    @edits.replace(manager, "run_eager")
+    def run_eager(self: Any, new_inputs: Any, function_id: Any) -> Any:
+        with recording(self.device_index):
+            return stock_warm_up(self, new_inputs, function_id)
+
+    @edits.replace(manager, "record_function")
+    def record_function(self: Any, new_inputs: Any, function_id: Any) -> Any:
+        model = self.ids_to_funcs[function_id].model
+        needs = model.needs if isinstance(model, _Model) else cuda_capture.Needs()
+        if needs.known and model not in _thread.warmed:  # Another thread did the warm-up.
+            if needs.cudnn and torch.backends.cudnn.benchmark:  # Each thread times its own algorithms.
+                return self.run_eager(new_inputs, function_id)
+            _create_library_handles(self.device_index, needs)
+        _thread.spare_generator = needs.known and not needs.random_numbers
+        with recording(self.device_index):
+            return stock_record(self, new_inputs, function_id)
+
+
+def _create_library_handles(device: int, needs: cuda_capture.Needs) -> None:
+    """A thread makes its cuBLAS and cuDNN handles at first use, which is not allowed during a capture."""
+    with torch.cuda.device(device):
+        one = torch.ones(1, 1, 1, 1, device="cuda")  # Gives the thread a context; cuBLAS warns without one.
+        torch.cuda.current_blas_handle()
+        if needs.cudnn:
+            torch.conv2d(one, one)
+
+
+def _gate_device_wide_calls(edits: Edits, lanes: Lanes) -> None:
+    def synchronize() -> None:
+        with gate(torch._C._cuda_getDevice()).passing():
+            torch._C._cuda_synchronize()
+
+    def synchronize_accelerator(device: int) -> None:
+        with gate(device).passing():
+            torch._C._accelerator_synchronizeDevice(device)
+
+    def empty_cache() -> None:
+        devices = list(gates.values())
+        if not any(each.capturer == thread_id() for each in devices):
+            lanes.free_idle()
+        elif len(lanes.all) > 1:
+            return  # A capture has just dropped every cuBLAS workspace, which others may be about to use.
+        with ExitStack() as passes:
+            for each in devices:
+                passes.enter_context(each.passing())
+            torch._C._cuda_emptyCache()
+
+    edits.redirect(torch.cuda.synchronize, {"torch._C._cuda_synchronize": synchronize})
+    edits.redirect(
+        torch.accelerator.synchronize, {"torch._C._accelerator_synchronizeDevice": synchronize_accelerator}
+    )
+    edits.redirect(torch.cuda.empty_cache, {"torch._C._cuda_emptyCache": empty_cache})
+
+
+TARGETS = [
+    Target(f"{TREES}:get_obj", "local, attr_name"),
+    Target(f"{TREES}:cudagraphify_impl", "model, inputs, static_input_idxs, args, kwargs"),
+    Target(f"{TREES}:reset_cudagraph_trees", ""),
+    Target(f"{TREES}:CUDAGraphNode._record", "self, model, inputs"),
+    Target(f"{TREES}:CUDAGraphTreeManager.__init__", "self, device_index"),
+    Target(f"{TREES}:CUDAGraphTreeManager.run_eager", "self, new_inputs, function_id"),
+    Target(f"{TREES}:CUDAGraphTreeManager.record_function", "self, new_inputs, function_id"),
+    Target(f"{OUTPUT}:maybe_handle_backward_generation", "compiled_graph, boxed_forward_device_index"),
+    Target(f"{EVAL_FRAME}:install_generation_tagging_init", ""),
+    Target("torch.cuda:synchronize", "device"),
+    Target("torch.cuda:empty_cache", ""),
+]

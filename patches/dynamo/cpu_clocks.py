@@ -1,0 +1,50 @@
+"""Tells whether any other thread has run since some moment."""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+import time
+
+
+class Clocks:
+    """The CPU time of the other threads, leaving out Inductor's helpers."""
+
+    def __init__(self) -> None:
+        self.times = {native_id: _cpu_time(native_id) for native_id in _other_threads()}
+
+    def have_moved(self) -> bool:
+        return any(
+            before is None or _cpu_time(native_id) != before for native_id, before in self.times.items()
+        )
+
+
+def _other_threads() -> list[int]:
+    inductor = sys.modules.get("torch._inductor.async_compile")
+    pool = getattr(getattr(inductor, "AsyncCompile", None), "pool", None)
+    helpers = pool()._threads if pool and pool.cache_info().currsize else ()
+    others = [
+        thread
+        for thread in threading.enumerate()
+        if thread not in (threading.current_thread(), *helpers)
+        and not isinstance(thread, threading._DummyThread)
+        and not getattr(getattr(thread, "_target", None), "__module__", "").startswith("torch._inductor")
+    ]
+    # After a fork, Python may still report the parent's id for the main thread.
+    ids = [os.getpid() if thread is threading.main_thread() else thread.native_id for thread in others]
+    return [native_id for native_id in ids if native_id]
+
+
+def _cpu_time(native_id: int) -> int | None:
+    """None if it can't be known, or the thread has ended."""
+    try:
+        return time.clock_gettime_ns(_linux_clock_of(native_id)) if sys.platform == "linux" else None
+    except OSError:
+        return None
+
+
+def _linux_clock_of(native_id: int) -> int:
+    """The kernel's id for a thread's CPU clock. pthread_getcpuclockid can crash on a thread that has ended."""
+    per_thread, scheduler_time = 0b100, 0b010
+    return (~native_id << 3) | per_thread | scheduler_time

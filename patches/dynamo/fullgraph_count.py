@@ -1,0 +1,99 @@
+"""Keeps one thread's fullgraph=True call from changing how other threads' calls run.
+
+Symptom: "torch.compile with fullgraph=True found no compiled frames" from a warm function; code after a
+    graph break silently runs eagerly while any other thread is inside a fullgraph call.
+Cause: for the length of such a call, C++ counts frames and skips nested ones, for the whole process.
+Upstream: fixed in torch 2.15.
+Remove: with support for torch 2.14.
+
+That state can't be made per thread from Python. Once a second thread has made a compiled call it is left
+unused, and this patch does its two jobs for each thread.
+"""
+
+import sys
+from typing import Any
+
+from torchfix_fx.editing.declaration import Target
+from torchfix_fx.editing.edits import Edits
+from torchfix_fx.editing.hooks import Answer, Steps
+from torchfix_fx.isolation import company, frames
+
+MODULE, CONVERT = "torch._dynamo.eval_frame", "torch._dynamo.convert_frame"
+# A call sets the counter to START and later to OFF, and gets the value before.
+START, OFF, SOME_FRAMES, NO_FRAMES = 0, -1, 1, 0
+
+
+def apply(edits: Edits) -> None:
+    eval_frame = sys.modules[MODULE]
+    if hasattr(eval_frame, "set_fullgraph_compiled_frame_count"):
+        _leave_counter_off(edits, eval_frame)
+    else:
+        _leave_override_off(edits, eval_frame)
+    _skip_nested_frames(edits)
+
+
+def _leave_override_off(edits: Edits, eval_frame: Any) -> None:
+    stock_set, none = eval_frame.set_eval_frame_override, eval_frame._EvalFrameOverride.NONE
+    edits.register(company.on_wake, lambda: stock_set(none))
+
+    @edits.replace(eval_frame, "set_eval_frame_override")
+    def set_override(override: object) -> object:
+        if not company.awake:
+            company.enter()
+        return stock_set(none if company.awake else override)
+
+
+def _leave_counter_off(edits: Edits, eval_frame: Any) -> None:
+    stock_set = eval_frame.set_fullgraph_compiled_frame_count
+    edits.register(company.on_wake, lambda: stock_set(OFF))
+
+    def compiled_nothing() -> bool:
+        """Whether Dynamo has just skipped the function that is being called, and has no code for it."""
+        if not getattr(eval_frame.dynamo_tls, "skip_reasons", None):
+            return False
+        code = getattr(next(frames.callers()).f_locals.get("fn"), "__code__", None)
+        forwards_to_module = code is None or code.co_name.endswith("_call_impl")
+        return not forwards_to_module and not eval_frame._debug_get_cache_entry_list(code)
+
+    @edits.replace(eval_frame, "set_fullgraph_compiled_frame_count")
+    def set_count(count: int) -> object:
+        if count == START and not company.awake:
+            company.enter()
+        if not company.awake:
+            return stock_set(count)
+        if count == START:
+            return OFF
+        return NO_FRAMES if compiled_nothing() else SOME_FRAMES
+
+
+def _skip_nested_frames(edits: Edits) -> None:
+    """What a fullgraph call's compiled code calls, such as a hook or a logging function, runs as it is."""
+    convert, dynamo = sys.modules[CONVERT], sys.modules["torch._dynamo"]
+
+    def is_below_compiled_code() -> bool:
+        for frame in frames.callers():
+            if frame.f_code in dynamo.utils.orig_code_map:
+                return True
+            if frame.f_code.co_name == "compile_wrapper" and frames.module_of(frame) == MODULE:
+                break
+        return False
+
+    @edits.surround(convert.ConvertFrameAssert.__call__)
+    def skip(self: Any) -> Steps:
+        if not (company.awake and self._one_graph and is_below_compiled_code()):
+            return None
+        if not dynamo.config.error_on_dynamo_callback_in_fullgraph_compiled_code:
+            return Answer(convert.ConvertFrameReturn(apply_to_code=False))
+        if (yield).guarded_code is not None:
+            raise RuntimeError("Dynamo: expected not to compile nested code in a call with fullgraph=True")
+        return None
+
+
+TARGETS = [
+    Target(f"{MODULE}:_debug_get_cache_entry_list"),
+    Target(f"{MODULE}:set_eval_frame_override", until="2.12"),
+    Target(f"{MODULE}:set_fullgraph_compiled_frame_count", since="2.12"),
+    Target(f"{MODULE}:dynamo_tls.skip_reasons", since="2.13"),
+    Target("torch._dynamo.utils:orig_code_map"),
+    Target(f"{CONVERT}:ConvertFrameAssert.__call__", "self, frame, cache_entry, hooks, frame_state, skip"),
+]

@@ -1,0 +1,1 @@
+"""torch.export, and the other ways to convert a model."""

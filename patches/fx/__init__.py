@@ -1,0 +1,1 @@
+"""FX tracing, make_fx and the Python dispatcher."""

@@ -1,0 +1,36 @@
+"""Lets a trace meet an operator for the first time while other threads trace.
+
+Symptom: an AssertionError such as "already in dispatch cache"; "Set changed size during iteration" in export.
+Cause: the Python dispatcher looks in an operator's cache, and later asserts that it is still empty. Export
+    walks the set of operators with a cache, which other traces add to.
+Upstream: no report known.
+Remove: when the assertion goes, and export walks a copy.
+"""
+
+import sys
+from typing import Any
+
+from torchfix_fx.editing.declaration import Target
+from torchfix_fx.editing.edits import Edits
+from torchfix_fx.isolation import forks
+
+
+def apply(edits: Edits) -> None:
+    ops, lock = sys.modules["torch._ops"], forks.new_lock()
+    stock_resolve, stock_cached_ops = ops.OpOverload._get_dispatch, ops.get_cached_ops
+
+    @edits.replace(ops.OpOverload, "_get_dispatch")
+    def resolve(self: Any, key: Any) -> Any:
+        with lock:  # Only a cache miss comes here, and it runs no user code.
+            cached = self._dispatch_cache.get(key)
+            return stock_resolve(self, key) if cached is None else cached
+
+    @edits.replace(ops, "get_cached_ops")
+    def get_cached_ops() -> Any:
+        return stock_cached_ops().copy()
+
+
+TARGETS = [
+    Target("torch._ops:OpOverload._get_dispatch", "self, key"),
+    Target("torch._ops:get_cached_ops", ""),
+]

@@ -1,0 +1,30 @@
+"""Lets threads generate the code of one graph at the same time.
+
+Symptom: a NameError, a SyntaxError or wrong values when threads make the first call to a lazily built
+    GraphModule together, as they do after sharing a compile.
+Cause: Graph.python_code swaps the function that names each node, on the shared nodes themselves.
+Upstream: no report known.
+Remove: when code generation leaves the nodes alone.
+"""
+
+import sys
+import weakref
+
+from torchfix_fx.editing.declaration import Target
+from torchfix_fx.editing.edits import Edits
+from torchfix_fx.editing.hooks import Steps
+from torchfix_fx.isolation import waits
+
+MODULE = "torch.fx.graph"
+
+
+def apply(edits: Edits) -> None:
+    locks = weakref.WeakKeyDictionary[object, waits.Lock]()  # On the graph, a lock would be pickled.
+
+    @edits.surround(sys.modules[MODULE].Graph.python_code)
+    def one_at_a_time(self: object) -> Steps:
+        with waits.turn(locks.setdefault(self, waits.Lock()), "generating a graph's code"):
+            yield
+
+
+TARGETS = [Target(f"{MODULE}:Graph.python_code", "self, root_module.*")]

@@ -1,0 +1,1 @@
+"""Imports, forks and the GIL."""

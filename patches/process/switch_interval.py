@@ -1,0 +1,46 @@
+"""Hands the GIL to other threads sooner while a compile runs beside them.
+
+Symptom: other threads crawl during a compile, though nothing blocks them.
+Cause: each torch call releases the GIL, and then waits a whole switch interval to get it back.
+Upstream: Python's own behaviour.
+Remove: with the GIL.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torchfix_fx.editing.declaration import Target
+from torchfix_fx.editing.edits import Edits
+from torchfix_fx.editing.hooks import Steps
+from torchfix_fx.isolation import company, switches
+
+MODULE = "torch._guards"
+SECONDS = 0.0002
+EFFECTS = ["Lowers Python's switch interval to 0.2 ms during a compile, once a second thread is at work."]
+
+
+@contextmanager
+def _short_interval() -> Iterator[None]:
+    before = sys.getswitchinterval()
+    sys.setswitchinterval(min(before, SECONDS) + 1e-7)  # Python rounds down to whole microseconds.
+    ours = sys.getswitchinterval()
+    try:
+        yield
+    finally:
+        if sys.getswitchinterval() == ours:  # Otherwise the program has chosen its own meanwhile.
+            sys.setswitchinterval(before + 1e-7)
+
+
+def apply(edits: Edits) -> None:
+    short_interval = switches.nested(edits, _short_interval)
+
+    # Both Dynamo's compiles and those of backward graphs run in this block.
+    @edits.surround(sys.modules[MODULE].compile_context)
+    def share_the_gil() -> Steps:
+        if company.awake and getattr(sys, "_is_gil_enabled", lambda: True)():
+            with short_interval():
+                yield
+
+
+TARGETS = [Target(f"{MODULE}:compile_context", "context")]

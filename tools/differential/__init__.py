@@ -1,0 +1,1 @@
+"""The parts of tools/torch_tests.py."""

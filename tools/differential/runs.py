@@ -1,0 +1,97 @@
+"""Hands test files to workers, and keeps their records so that a run can be resumed."""
+
+import hashlib
+import json
+import subprocess
+import threading
+from pathlib import Path
+from typing import NamedTuple
+
+from environments import ROOT, variables_for
+
+WORKER = Path(__file__).with_name("worker.py")
+
+
+class Side(NamedTuple):
+    patched: bool
+    awake: bool
+
+
+STOCK = Side(patched=False, awake=False)
+MODES = {"idle": Side(patched=True, awake=False), "awake": Side(patched=True, awake=True)}
+
+
+def digest(paths):
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(paths))).hexdigest()[:12]
+
+
+class Runs:
+    """The runs in one environment. Each thread that uses it gets a stock and a patched worker."""
+
+    def __init__(self, python, tests, results):
+        self.python, self.tests, self.results = python, tests, results
+        self.package = digest([*ROOT.glob("torchfix_fx/**/*.py"), *ROOT.glob("patches/**/*.py")])
+        self.workers = {}
+        self.version = subprocess.check_output(
+            [python, "-c", "import importlib.metadata as m; print(m.version('torch'))"], text=True
+        ).strip()
+
+    def kept(self, file, side, only=None):
+        """A file's records from an earlier run of the same file, torch and package, or else from a new one."""
+        mode = "awake" if side.awake else "idle"
+        folder = self.results / self.version / (f"{mode}-{self.package}" if side.patched else "stock")
+        finished = folder / f"{file.name}.{digest([file.path])}.{file.one_in}.{file.inductor}.jsonl"
+        if not finished.exists():
+            partial = finished.with_suffix(".partial")
+            self._run(file, side, only, partial)
+            partial.rename(finished)
+        return read(finished)
+
+    def again(self, file, side, only):
+        output = self.results / self.version / "again" / f"{file.name}.{side.patched}.jsonl"
+        self._run(file, side, only, output)
+        return read(output)
+
+    def _run(self, file, side, only, output):
+        output.parent.mkdir(parents=True, exist_ok=True)
+        job = {
+            "path": str(file.path),
+            "tests": str(self.tests),
+            "output": str(output),
+            "only": only,
+            "one_in": file.one_in,
+            "inductor": file.inductor,
+            "awake": side.awake,
+            "seconds": 60 if only is None else 240,
+        }
+        worker = self._worker(side.patched)
+        print(json.dumps(job), file=worker.stdin, flush=True)
+        if not any(line.startswith("finished") for line in worker.stdout):
+            raise RuntimeError(f"the worker died on {file.name}")
+
+    def _worker(self, patched):
+        key = (threading.get_ident(), patched)
+        if key not in self.workers:
+            variables = {
+                **variables_for(self.python),
+                "TORCHFIX_FX_DISABLE": "0" if patched else "1",
+                "PYTHONHASHSEED": "0",
+                "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
+                "TORCHINDUCTOR_COMPILE_THREADS": "1",
+                # A hit would skip the graphs that are being compared.
+                "TORCHINDUCTOR_FX_GRAPH_CACHE": "0",
+                "TORCHINDUCTOR_AUTOGRAD_CACHE": "0",
+            }
+            pipe = subprocess.PIPE
+            self.workers[key] = subprocess.Popen(
+                [self.python, WORKER], env=variables, stdin=pipe, stdout=pipe, text=True
+            )
+        return self.workers[key]
+
+    def close(self):
+        for worker in self.workers.values():
+            worker.communicate(timeout=60)
+
+
+def read(path):
+    return {record["test"]: record for record in map(json.loads, path.read_text().splitlines())}

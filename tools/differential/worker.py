@@ -1,0 +1,91 @@
+"""Runs in the environment under test. For each job that it reads, it runs one test file in a fork."""
+
+import gc
+import json
+import os
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import dropped_names
+import pytest
+import torch
+import torch._dynamo.test_case
+import torch._inductor.compile_fx
+from recorder import Recorder
+
+PYTEST = ["--noconftest", "--assert=plain", "--tb=no", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
+
+
+def start_neighbour(awake):
+    """An idle thread, which with `awake` first makes a compiled call, as this thread then does."""
+    ready = threading.Event()
+
+    def stay():
+        if awake:
+            compiled(torch.ones(1))
+        ready.set()
+        threading.Event().wait(24 * 3600)
+
+    compiled = torch.compile(lambda x: x + 1, backend="eager")
+    compiled(torch.ones(1))
+    threading.Thread(target=stay, daemon=True).start()
+    if not ready.wait(100):
+        raise TimeoutError("the second thread's compiled call hangs")
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+
+
+def bypass_inductor():
+    """The C++ compiler would take nine tenths of the time, and the package has no part in its work."""
+    aot_eager = torch._dynamo.lookup_backend("aot_eager")
+    torch._inductor.compile_fx.compile_fx = lambda graph, inputs, *args, **kwargs: aot_eager(graph, inputs)
+
+
+def recorded(job):
+    output = Path(job["output"])
+    return {json.loads(line)["test"] for line in output.read_text().splitlines()}
+
+
+def run_file(job, scratch):
+    for stream in (1, 2):
+        os.dup2(os.open(job["output"] + ".log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+    os.chdir(scratch)
+    sys.path[:0] = [os.path.dirname(job["path"]), job["tests"]]
+    if not job["inductor"]:
+        bypass_inductor()
+    start_neighbour(job["awake"])
+    pytest.main([*PYTEST, "-c", os.devnull, job["path"]], [Recorder(job, recorded(job))])
+    sys.stdout.flush()
+
+
+def run(job):
+    """After a crash or a hang, carry on with the next test."""
+    Path(job["output"]).write_text("")
+    while True:
+        before = recorded(job)
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            if (child := os.fork()) == 0:
+                try:
+                    run_file(job, scratch)
+                    os._exit(0)
+                finally:
+                    os._exit(1)
+            if os.waitpid(child, 0)[1] == 0 or recorded(job) == before:
+                return
+
+
+def main():
+    sys.path.remove(os.path.dirname(__file__))
+    dropped_names.fill_in()
+    torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(1))  # Its imports serve every fork.
+    gc.freeze()  # Many tests collect garbage, which would walk all of torch each time.
+    for line in sys.stdin:
+        run(json.loads(line))
+        print("finished on torch", torch.__version__, flush=True)
+    os._exit(0)  # With the collector frozen, extensions would report leaks.
+
+
+if __name__ == "__main__":
+    main()

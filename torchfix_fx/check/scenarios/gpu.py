@@ -1,0 +1,223 @@
+"""Faults that only show on a CUDA device."""
+
+from __future__ import annotations
+
+import copy
+import gc
+import threading
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from torchfix_fx.check.harness import (
+    Pause,
+    Task,
+    beside,
+    expect,
+    expect_close,
+    in_parallel,
+    scenario,
+)
+from torchfix_fx.check.scenarios import activities
+
+UNPATCHED = not torch.__version__.startswith("2.11.")
+graphs_scenario = scenario("cuda-graphs", gpu=True, limit=UNPATCHED)
+
+
+def count_replays() -> list[int]:
+    """A list that gains the calling thread's id at each replay of a CUDA graph."""
+    replays, stock_replay = list[int](), torch.cuda.CUDAGraph.replay
+
+    def replay(graph: Any) -> None:
+        replays.append(threading.get_ident())
+        stock_replay(graph)
+
+    torch.cuda.CUDAGraph.replay = replay
+    return replays
+
+
+def _formula(x: Any) -> Any:
+    return (x @ x).sin() + 1
+
+
+def _graphed(function: Any = _formula) -> Any:
+    return torch.compile(function, mode="reduce-overhead")
+
+
+def _serve(compiled: Any, calls: int, function: Any = _formula, own_stream: bool = False) -> None:
+    with torch.cuda.stream(torch.cuda.Stream()) if own_stream else nullcontext():
+        for _ in range(calls):
+            x = torch.randn(64, 64, device="cuda")
+            expect_close(compiled(x), function(x), 1e-2)
+
+
+def _expect_replays(replays: list[int], least: int) -> None:
+    expect(len(replays) >= least, f"only {len(replays)} replays")
+
+
+@scenario("autograd-thread", gpu=True)
+def first_backward_during_flex_attention_compile() -> None:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    def attend(pause: Pause) -> None:
+        scale = torch.compiler.assume_constant_result(lambda: (pause(), 1.0)[1])
+        q = torch.randn(1, 2, 128, 64, device="cuda", requires_grad=True)
+        out = torch.compile(lambda q: flex_attention(q * scale(), q, q))(q)
+        expect_close(out, torch.nn.functional.scaled_dot_product_attention(q, q, q), 2e-2)
+
+    torch._inductor.config.force_disable_caches = True
+    x = torch.randn(64, device="cuda", requires_grad=True)
+    loss = torch.compile(lambda x: x.sin().sum())(x)
+    with beside(attend):
+        backward = Task(loss.backward)
+        backward.wait_until_inside("_engine_run_backward")
+    backward.result()
+    expect_close(x.grad, x.cos())
+
+
+@scenario("backward-once", gpu=True)
+def backward_during_backward_compile() -> None:
+    def first_backward(pause: Pause) -> None:
+        backend = activities.aot_backend(lambda graph, inputs: (pause(), graph.forward)[1])
+        torch.compile(lambda x: x.sin().sum(), backend=backend)(x.clone()).backward()
+
+    x = torch.randn(8, device="cuda", requires_grad=True)
+    with beside(first_backward):
+        expect_close(Task(torch.autograd.grad, x.exp().sum(), x).result(10)[0], x.exp())
+
+
+@scenario(gpu=True)
+def backward_sees_the_callers_settings() -> None:
+    x, seen = torch.randn(8, device="cuda", requires_grad=True), list[int]()
+    y = x.sin()
+    y.register_hook(lambda _: seen.append(torch._dynamo.config.cache_size_limit))
+    with torch._dynamo.config.patch(cache_size_limit=77):
+        y.sum().backward()
+    expect(seen == [77], f"the backward saw {seen}")
+
+
+@graphs_scenario
+def graphs_first_called_from_workers() -> None:
+    compiled, replays = _graphed(), count_replays()
+    in_parallel(lambda index: _serve(compiled, 50, own_stream=index % 2 == 1), 4, 200)
+    _expect_replays(replays, 4 * 48)
+
+
+@graphs_scenario
+def graphs_keep_each_threads_outputs() -> None:
+    def hold_output(pause: Pause) -> None:
+        for _ in range(3):
+            torch.compiler.cudagraph_mark_step_begin()
+            out = compiled(x)
+        pause()
+        expect_close(out, _formula(x), 1e-2)
+
+    compiled, replays, x = _graphed(), count_replays(), torch.randn(64, 64, device="cuda")
+    _serve(compiled, 3)
+    with beside(hold_output):
+        torch.compiler.cudagraph_mark_step_begin()
+        _serve(compiled, 3)
+    _expect_replays(replays, 7)
+
+
+@graphs_scenario
+def graphs_with_breaks_on_workers() -> None:
+    def in_two_graphs(x: Any) -> Any:
+        y = _formula(x)
+        torch._dynamo.graph_break()
+        return y * x.cos()
+
+    compiled, replays = _graphed(in_two_graphs), count_replays()
+    in_parallel(lambda _: _serve(compiled, 50, in_two_graphs), 4, 200)
+    _expect_replays(replays, 4 * 2 * 48)
+
+
+@graphs_scenario
+def graphs_train_on_workers() -> None:
+    def train(index: int) -> None:
+        replica, reference = copy.deepcopy(model), copy.deepcopy(model)
+        with torch.cuda.stream(torch.cuda.Stream()) if index % 2 else nullcontext():
+            torch.cuda.synchronize()
+            for _ in range(20):
+                x = torch.randn(16, 64, device="cuda")
+                for each, run in ((replica, compiled), (reference, loss)):
+                    each.zero_grad()
+                    run(each, x).backward()
+                expect_close(replica[0].weight.grad, reference[0].weight.grad, 1e-3)
+
+    def loss(model: Any, x: Any) -> Any:
+        return model(x).square().sum()
+
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.Linear(64, 8)).cuda()
+    compiled, replays = _graphed(loss), count_replays()
+    in_parallel(train, 4, 200)
+    _expect_replays(replays, 4 * 2 * 17)
+
+
+@graphs_scenario
+def graphs_with_a_thread_per_request() -> None:
+    def convolve(x: Any) -> Any:
+        return torch.conv2d(_formula(x).view(1, 4, 32, 32), kernel).relu()
+
+    kernel, replays = torch.randn(4, 4, 3, 3, device="cuda") / 6, count_replays()
+    compiled = _graphed(convolve)
+    _serve(compiled, 1, convolve)
+    for _ in range(20):
+        in_parallel(lambda _: _serve(compiled, 1, convolve, own_stream=True), 3, 200)
+    _expect_replays(replays, 50)
+
+
+@graphs_scenario
+def finished_thread_frees_its_graphs() -> None:
+    def reserved() -> int:
+        gc.collect()
+        torch.cuda.empty_cache()
+        return int(torch.cuda.memory_reserved())
+
+    def request() -> Any:
+        for _ in range(3):
+            out = compiled(x)
+        return out
+
+    compiled, x = _graphed(lambda x: x.sin() + 1), torch.randn(2**24, device="cuda")
+    request()
+    before, output = reserved(), Task(request).result()
+    Task(lambda: [compiled(-x).sum() for _ in range(3)]).result()
+    reserved()
+    expect_close(output, x.sin() + 1)  # It outlives its thread.
+    del output
+    expect(reserved() <= before, f"{(reserved() - before) >> 20} MiB stay reserved")
+
+
+@graphs_scenario
+def capture_survives_other_threads_work() -> None:
+    @torch.library.custom_op("torchfix_fx::pause_capture", mutates_args=(), schema="(Tensor x) -> Tensor")
+    def pause_capture(x: Any) -> Any:
+        if torch.cuda.is_current_stream_capturing():
+            pauses[0]()
+        return x.clone()
+
+    def record(pause: Pause) -> None:
+        pauses.append(pause)
+        _serve(compiled, 4)
+
+    pause_capture.register_fake(torch.empty_like)
+    compiled, pauses, replays = _graphed(lambda x: _formula(pause_capture(x))), list[Pause](), count_replays()
+    with beside(record):
+        for _ in range(40):  # More than torch's pool of streams.
+            _serve(_formula, 1, own_stream=True)
+        synchronizing = Task(torch.cuda.synchronize)
+        synchronizing.wait_until_inside("passing")
+    synchronizing.result()
+    _expect_replays(replays, 3)
+
+
+@graphs_scenario
+def random_graphs_on_workers() -> None:
+    def draw(_: int) -> list[float]:
+        return [compiled(torch.zeros(4, device="cuda"))[0].item() for _ in range(30)]
+
+    compiled = _graphed(lambda x: x + torch.rand_like(x))
+    draws = [value for values in in_parallel(draw, 3, 200) for value in values[3:]]
+    expect(len(set(draws)) > 0.9 * len(draws), "the threads drew the same numbers")

@@ -1,0 +1,209 @@
+"""What works on stock torch, and has to keep working."""
+
+from __future__ import annotations
+
+import math
+import random
+import threading
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.fx import _symbolic_trace as fx
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+
+from torchfix_fx.check.harness import (
+    Backend,
+    Task,
+    beside,
+    expect,
+    expect_close,
+    expect_error,
+    needs,
+    scenario,
+    warm_call,
+)
+from torchfix_fx.check.scenarios import activities
+from torchfix_fx.check.scenarios.activities import Pausing, X, node_kinds
+
+
+@scenario()
+def backend_waits_for_a_thread_that_traces() -> None:
+    def backend(graph: Any, inputs: Any) -> Any:
+        return Task(make_fx(lambda x: (x.sin() + 1,)), X).result()
+
+    expect_close(torch.compile(lambda x: x.sin() + 1, backend=backend)(X), X.sin() + 1)
+
+
+@scenario()
+def trace_waits_for_a_thread_that_traces() -> None:
+    inner = list[Any]()
+    activities.symbolic_trace(lambda: inner.append(Task(torch.fx.symbolic_trace, lambda x: x + 1).result()))
+    expect_close(inner[0](X), X + 1)
+
+
+@scenario()
+def trace_hands_its_proxies_to_a_thread() -> None:
+    class Offloading(Pausing):
+        def forward(self, x: Any) -> Any:
+            return Task(lambda: self.layer(x) / math.sqrt(x.shape[0])).result()
+
+    model = Offloading(bool)
+    traced = torch.fx.symbolic_trace(model)
+    expect("call_module" in node_kinds(traced), f"traced {node_kinds(traced)}")
+    expect_close(traced(X), model(X))
+
+
+@scenario()
+def own_trace_sees_its_state() -> None:
+    def look() -> None:
+        torch.fx.symbolic_trace(lambda x: x + 1)
+        expect(fx.is_fx_tracing(), "is_fx_tracing() is false after a nested trace")
+
+    activities.symbolic_trace(look)
+    Task(activities.symbolic_trace, look).result()
+    with expect_error(ZeroDivisionError):
+        torch.fx.symbolic_trace(lambda x: 1 / 0)
+    expect(not fx.is_fx_tracing() and type(math.sqrt) is type(len), "a failed trace left its state behind")
+
+
+@scenario()
+def tracing_a_compiled_function_still_raises() -> None:
+    compiled = torch.compile(lambda x: x.sin(), backend="eager")
+
+    def trace() -> None:
+        with expect_error(RuntimeError, "symbolically trace a dynamo-optimized function"):
+            torch.fx.symbolic_trace(lambda x: compiled(x))
+
+    trace()
+    Task(trace).result()
+    expect_close(compiled(X), X.sin())
+
+
+@scenario()
+def dynamo_folds_the_state_checks() -> None:
+    def function(x: Any) -> Any:
+        if fx.is_fx_tracing() or is_in_torch_dispatch_mode(False) or not torch.compiler.is_compiling():
+            return x - 100
+        return torch.vmap(torch.abs)(layer(x))  # It imports from torch.compiler as it runs.
+
+    layer, backend = torch.nn.Linear(4, 4), Backend()
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
+    expect_close(compiled(X), layer(X).abs())
+    activities.symbolic_trace(bool)
+    expect_close(Task(compiled, X).result(), layer(X).abs())
+    backend.expect(compiles=1, runs=2)
+
+
+@scenario()
+def cond_inside_make_fx_and_export() -> None:
+    class Branching(torch.nn.Module):
+        def forward(self, x: Any) -> Any:
+            return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+
+    for graph in (make_fx(Branching())(X), torch.export.export(Branching(), (X,), strict=False).module()):
+        expect_close(graph(X), X.sin())
+        expect_close(graph(-X), X.cos())
+
+
+@scenario()
+def own_export_gets_its_builtins() -> None:
+    needs(torch.__version__ >= "2.8", "tensor max in export")
+
+    class Larger(torch.nn.Module):
+        def forward(self, x: Any) -> Any:
+            expect(torch.compiler.is_compiling(), "is_compiling() is false in an export")
+            return max(x.sum(), x.prod())
+
+    expect_close(torch.export.export(Larger(), (X,), strict=False).module()(X), X.prod())
+
+
+@scenario()
+def replacing_a_guarded_function_recompiles() -> None:
+    compiled = torch.compile(lambda x: x * math.sqrt(4), backend="eager")
+    expect_close(compiled(X), X * 2)
+    vars(math)["sqrt"] = lambda value: 7
+    expect_close(compiled(X), X * 7)
+
+
+def _seeded_draws_are_unmoved() -> None:
+    def draws(function: Any) -> object:
+        torch.manual_seed(1)
+        random.seed(1)
+        return function(X).tolist(), torch.rand(2).tolist(), random.random()
+
+    def noisy(x: Any) -> Any:
+        return x + torch.rand(4)
+
+    Task(threading.Event().wait, 600).wait_until_inside("wait")
+    backend = Backend("aot_eager", on_compile=lambda: (torch.rand(3), random.random()))
+    expect(draws(torch.compile(noisy, backend=backend)) == draws(noisy), "the compile moved a seeded stream")
+    backend.expect(compiles=1, runs=1)
+
+
+@scenario()
+def seeded_streams_beside_an_idle_thread() -> None:
+    _seeded_draws_are_unmoved()
+
+
+@scenario("random-streams")
+def seeded_streams_with_random_streams_on() -> None:
+    _seeded_draws_are_unmoved()
+
+
+@scenario()
+def compile_restores_its_own_settings() -> None:
+    def meddle() -> None:
+        torch.use_deterministic_algorithms(True)
+
+    Task(torch.use_deterministic_algorithms, False).result()
+    with beside(lambda pause: pause()):
+        activities.compile_backend(meddle)
+    expect(not torch.are_deterministic_algorithms_enabled(), "the backend's setting stays")
+
+
+@scenario()
+def mocked_setting_inside_a_patch_block() -> None:
+    config = torch._dynamo.config
+    config.repro_level = 20
+    with config.patch(repro_level=30):
+        with mock.patch.object(config, "repro_level", 40):
+            expect(config.repro_level == 40, "the mock has no effect")
+        expect(config.repro_level == 30, "the mock stays")
+    with mock.patch.object(config, "repro_level", 50):
+        expect(config.repro_level == 50, "the mock has no effect")
+    expect(config.repro_level == 20, "the assignment was lost")
+
+
+@scenario()
+def warm_call_does_not_wait_for_a_compile() -> None:
+    call = warm_call()
+    with beside(activities.compile_backend):
+        Task(call).result(5)
+
+
+@scenario()
+def fullgraph_limit_still_raises() -> None:
+    compiled = torch.compile(lambda x: x + 1, backend="eager", dynamic=False, fullgraph=True)
+    with beside(lambda pause: pause()), expect_error(Exception):
+        for size in range(2, 12):
+            compiled(torch.ones(size))
+
+
+@scenario()
+def fullgraph_without_frames_still_raises() -> None:
+    needs(torch.__version__ >= "2.13", "error for a fullgraph call that compiles nothing")
+    compiled = torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)
+    with beside(lambda pause: pause()), expect_error(RuntimeError, "found no compiled frames"):
+        activities.dispatch_mode(lambda: compiled(X))
+
+
+@scenario()
+def reset_forgets_compiled_code() -> None:
+    backend = Backend()
+    compiled = torch.compile(lambda x: x + 1, backend=backend)
+    for _ in range(2):
+        expect_close(compiled(X), X + 1)
+        torch._dynamo.reset()
+    backend.expect(compiles=2, runs=2)

@@ -1,0 +1,1 @@
+"""How a patch is declared and probed, and the undoable ways to change torch. Nothing here imports torch."""

@@ -1,0 +1,43 @@
+"""Forwards a module's attributes to another object, by giving the module a class with properties."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+_our_classes: dict[str, type] = {}
+
+
+class PassesForModule(type):
+    """The metaclass for a module's class. Dynamo and cloudpickle look modules up by their exact type."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is ModuleType
+
+    def __hash__(cls) -> int:
+        return hash(ModuleType)
+
+
+def forward(module: ModuleType, name: str, holder: object) -> None:
+    if module.__name__ not in _our_classes:
+        module.__class__ = _our_classes[module.__name__] = PassesForModule("module", (type(module),), {})
+    attribute = property(
+        lambda _: getattr(holder, name),
+        lambda _, value: setattr(holder, name, value),
+        lambda _: delattr(holder, name),
+    )
+    setattr(_our_classes[module.__name__], name, attribute)
+
+
+def stop_forwarding(module: ModuleType, name: str) -> None:
+    kind = _our_classes[module.__name__]
+    delattr(kind, name)
+    if not any(type(each) is property for each in vars(kind).values()):
+        module.__class__ = _our_classes.pop(module.__name__).__bases__[0]
+
+
+def has_our_class(module: ModuleType) -> bool:
+    return type(module) is _our_classes.get(module.__name__)
+
+
+def is_forwarded(module_name: str, name: str) -> bool:
+    return module_name in _our_classes and type(vars(_our_classes[module_name]).get(name)) is property

@@ -1,0 +1,78 @@
+"""Decides, from the settings and the torch version, which patches are wanted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torchfix_fx import hook, settings
+from torchfix_fx.editing.declaration import Patch, covers, parse_version
+from torchfix_fx.patches import catalogue
+
+OLDEST = (2, 5)
+APPLIED, WAITING, NOT_NEEDED = "applied", "waiting", "not-needed"
+DISABLED, STOOD_DOWN, REVERTED = "disabled", "stood-down", "reverted"
+
+
+class State(NamedTuple):
+    name: str
+    reason: str
+
+
+def known_patches() -> dict[str, Patch]:
+    guards = [] if hook.switched_off() else map(catalogue.guard_for, settings.guarded_getters())
+    return {patch.name: patch for patch in (*catalogue.PATCHES, *guards)}
+
+
+def select(patches: dict[str, Patch], version: str) -> dict[str, State]:
+    """Each patch's first state."""
+    if hook.switched_off():
+        return dict.fromkeys(patches, State(DISABLED, "TORCHFIX_FX_DISABLE turns everything off"))
+    meanings = _meanings(patches)
+    disabled = settings.patch_names("TORCHFIX_FX_DISABLE", meanings)
+    enabled = settings.patch_names("TORCHFIX_FX_ENABLE", {name: [name] for name in patches})
+    only = settings.patch_names("TORCHFIX_FX_ONLY", meanings)
+    guards = {name for name in patches if name.startswith("guard:")}  # The user has asked for each by name.
+    allowed = with_needs(only | enabled | guards, patches) if only else patches.keys()
+
+    def first_state(patch: Patch) -> State:
+        if patch.name in disabled:
+            return State(DISABLED, "named in TORCHFIX_FX_DISABLE")
+        if parse_version(version)[0] < OLDEST:
+            return State(NOT_NEEDED, "this torch is older than any that the package supports")
+        if covers(patch, version) is False:
+            return out_of_range(patch)
+        if patch.name not in allowed:
+            return State(DISABLED, "not in TORCHFIX_FX_ONLY")
+        if patch.opt_in and patch.name not in enabled | only:
+            return State(DISABLED, f"opt-in: set TORCHFIX_FX_ENABLE={patch.name}")
+        return State(WAITING, "")
+
+    return {name: first_state(patch) for name, patch in patches.items()}
+
+
+def out_of_range(patch: Patch) -> State:
+    return State(NOT_NEEDED, patch.uncovered or "this torch doesn't have the fault")
+
+
+def needs_of(patch: Patch) -> tuple[str, ...]:
+    return patch.requires + patch.completed_by
+
+
+def with_needs(names: Iterable[str], patches: dict[str, Patch]) -> set[str]:
+    """These patches, and all that they need."""
+    found, todo = set[str](), list(names)
+    while todo:
+        if (name := todo.pop()) not in found:
+            found.add(name)
+            todo += needs_of(patches[name])
+    return found
+
+
+def _meanings(patches: dict[str, Patch]) -> dict[str, list[str]]:
+    """What each name stands for. A subject leaves out its opt-in patches, which have to be named."""
+    meanings = {"core": list(catalogue.CORE)}
+    for patch in patches.values():
+        if not patch.opt_in:
+            meanings.setdefault(patch.subject, []).append(patch.name)
+    return meanings | {name: [name] for name in patches}

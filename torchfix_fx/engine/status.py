@@ -1,0 +1,68 @@
+"""Tells each patch's state, and what the applied ones have changed."""
+
+from __future__ import annotations
+
+import platform
+import sys
+from typing import Any
+
+import torch
+
+from torchfix_fx import hook
+from torchfix_fx.engine import lifecycle
+from torchfix_fx.engine.selection import NOT_NEEDED
+
+PACKAGE = "(package)"
+# What the package does whichever patches are on.
+EFFECTS = [
+    "Keeps one finder on sys.meta_path, which follows the imports of the modules that patches wait for.",
+    "Registers one os.register_at_fork handler, which frees the package's own locks in a child.",
+    "Before Python 3.12, pauses the garbage collector while it parses a function or reads threads' stacks.",
+    "Marks its own code, and the code that it recompiles, as not to be compiled by Dynamo.",
+]
+
+
+def status() -> dict[str, Any]:
+    with lifecycle.lock:
+        if not lifecycle.states and hook.switched_off():
+            lifecycle.apply(strict=False)
+        return {
+            "version": sys.modules["torchfix_fx"].__version__,
+            "torch": str(torch.__version__),
+            "python": platform.python_version(),
+            "enabled": not hook.switched_off(),
+            "patches": [_row(name) for name in lifecycle.states],
+        }
+
+
+def _row(name: str) -> dict[str, object]:
+    patch, state = lifecycle.patches[name], lifecycle.states[name]
+    return {
+        "name": name,
+        "state": state.name,
+        "reason": state.reason,
+        "subject": patch.subject,
+        "uncovered": state.name == NOT_NEEDED and bool(patch.uncovered),
+    }
+
+
+def edits() -> list[dict[str, str]]:
+    """Every object that is changed now, from the records that undo it."""
+    with lifecycle.lock:
+        found = {
+            (name, edit.target, edit.how) for name, made in lifecycle.applied.items() for edit in made.made
+        }
+        order = list(lifecycle.patches)
+    listed = sorted((each for each in found if each[1]), key=lambda each: (order.index(each[0]), each))
+    return [{"patch": patch, "target": target, "how": how} for patch, target, how in listed]
+
+
+def effects() -> list[dict[str, str]]:
+    """What the applied patches declare that they do to the process, or change only for a while."""
+    with lifecycle.lock:
+        declared = {
+            name: getattr(lifecycle.load(lifecycle.patches[name]), "EFFECTS", [])
+            for name in lifecycle.applied
+        }
+    everything = declared if hook.switched_off() else {PACKAGE: EFFECTS, **declared}
+    return [{"patch": name, "effect": effect} for name, listed in everything.items() for effect in listed]

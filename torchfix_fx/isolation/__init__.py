@@ -1,0 +1,1 @@
+"""What patches are built from. Nothing here imports torch."""

@@ -1,0 +1,65 @@
+"""Reads threads' stacks."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+from types import FrameType
+
+from torchfix_fx.editing.collector import collector_paused
+
+_MACHINERY = (
+    "torchfix_fx.editing.",
+    "torchfix_fx.isolation.",
+    "torchfix_fx.patches.",
+    "torchfix_fx.recording.",
+)
+_TRACING_FRAMES = {
+    ("torch.fx._symbolic_trace", "trace"),
+    ("torch.fx.experimental.proxy_tensor", "trace"),
+    ("torch._dynamo.convert_frame", "_compile"),
+    ("torch._dynamo.convert_frame", "fullgraph_capture"),
+    ("torch._functorch.aot_autograd", "aot_export_module"),
+    ("torch._inductor.compile_fx", "compile_fx_inner"),
+    ("torch.export._trace", "wrapper"),
+    ("torch.export.exported_program", "run_decompositions"),
+    ("torch._export.serde.serialize", "deserialize"),
+}
+
+
+def stacks() -> dict[int, list[FrameType]]:
+    """Every thread's frames, innermost first."""
+    with collector_paused():
+        return {thread: list(_outwards(top)) for thread, top in sys._current_frames().items()}
+
+
+def callers() -> Iterator[FrameType]:
+    """This thread's frames, innermost first, without those of the patches and their tools."""
+    return (frame for frame in _outwards(sys._getframe(1)) if not module_of(frame).startswith(_MACHINERY))
+
+
+def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def package_of(frame: FrameType) -> str:
+    return module_of(frame).partition(".")[0]
+
+
+def name_of(thread: int) -> str:
+    return next((each.name for each in threading.enumerate() if each.ident == thread), f"thread {thread}")
+
+
+def tracing_thread() -> str | None:
+    """The name of a thread, perhaps this one, that is tracing, exporting or compiling."""
+    for thread, frames in stacks().items():
+        if any((module_of(frame), frame.f_code.co_name) in _TRACING_FRAMES for frame in frames):
+            return name_of(thread)
+    return None

@@ -1,9 +1,0 @@
-"""Small programs that fail on some stock torch, or must keep working on it.
-
-They are the one source for the tests, `torchfix-fx check` and the support table.
-"""
-
-from torchfix_fx.check.harness import SCENARIOS
-from torchfix_fx.scenarios import capture, compiling, config, gpu, harmless, limits, tracing
-
-__all__ = ["SCENARIOS", "capture", "compiling", "config", "gpu", "harmless", "limits", "tracing"]
