@@ -5,7 +5,7 @@ A patch's code is in SUBJECT/NAME.py. It is loaded only if the patch is wanted, 
 
 from typing import Any
 
-from torchfix_fx.editing.declaration import Patch
+from torchfix_fx.editing.declaration import Patch, Range
 
 DYNAMO, AOT, EXPORT = "torch._dynamo", "torch._functorch.aot_autograd", "torch.export._trace"
 SERDE = "torch._export.serde.serialize"
@@ -47,10 +47,16 @@ PATCHES = [
     _patch("compiling-flags", "dynamo", DYNAMO, "fx-tracing-flag", OWN_BACKWARD, until="2.16"),
     _patch("call-flags", "dynamo", DYNAMO, OWN_BACKWARD, since="2.9"),
     _patch("compile-metrics", "dynamo", DYNAMO, since="2.6", until="2.11"),
+    Patch("seed-watch", "dynamo", "torch"),
+    _patch("unseeded-streams", "dynamo", DYNAMO, "seed-watch"),
+    _patch("random-streams", "dynamo", DYNAMO, "unseeded-streams", opt_in=True),
     _patch("fullgraph-count", "dynamo", DYNAMO, COMPANY, since="2.11", until="2.15"),
     _patch("compile-once", "dynamo", DYNAMO, COMPANY),
+    _patch("safe-reset", "dynamo", DYNAMO, COMPANY, "compile-once", since="2.7", until="2.16",
+           fault=Range("2.5", "2.16")),
     _patch("global-settings", "dynamo", DYNAMO, COMPANY),
-    _patch("random-streams", "dynamo", DYNAMO, opt_in=True),
+    Patch("inductor-first-use", "dynamo", "torch._inductor.pattern_matcher"),
+    _patch("inductor-lowering", "dynamo", "torch._inductor.graph"),
     _patch("aot-switches", "autograd", AOT, ORIGINALS),
     _patch("external-objects", "autograd", AOT, since="2.10"),
     _patch("backward-once", "autograd", AOT, OWN_BACKWARD, COMPANY),
@@ -62,12 +68,20 @@ PATCHES = [
     _patch("export-own-code", "export", DYNAMO, COMPANY, "compile-once", until="2.10"),
     _patch("export-keeps-caches", "export", "torch._dynamo.functional_export", COMPANY, "compile-once", since="2.10"),
     _patch("operator-kernels", "export", AOT, OWN_BACKWARD),
+    _patch("torchscript-turns", "export", "torch"),
+    _patch("onnx-torchscript", "export", "torch.onnx", "torchscript-turns"),
+    _patch("onnx-flag", "export", "torch.onnx._internal.exporter._flags", since="2.8"),
+    _patch("onnx-translation", "export", "torch.onnx._internal.exporter._core"),
     Patch("fork-child", "process", DYNAMO),
     _patch("switch-interval", "process", DYNAMO, COMPANY),
     _patch("fake-device-guard", "cuda", "torch", since="2.10", until="2.12"),
     _patch("cuda-graphs", "cuda", "torch._inductor.cudagraph_trees", OWN_BACKWARD, COMPANY, since="2.11", until="2.12",
-           uncovered="this torch has the fault, but the patch has been run on a GPU with torch 2.11 only"),
+           fault=Range("2.5", None)),  # It has been run on a GPU with torch 2.11 only.
     _patch("transformers-flex-cache", "libraries", "transformers.integrations.flex_attention"),
+    _patch("transformers-loading", "libraries", "transformers.modeling_utils", later=ORIGINALS),
+    _patch("diffusers-loading", "libraries", "diffusers.models.modeling_utils", later=ORIGINALS),
+    _patch("accelerate-loading", "libraries", "accelerate.big_modeling", later=ORIGINALS),
+    _patch("peft-loading", "libraries", "peft.utils.integrations", later=ORIGINALS),
 ]
 # fmt: on
 

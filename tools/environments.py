@@ -1,8 +1,12 @@
 """Makes an environment for a torch release, and installs this checkout in it."""
 
+import atexit
+import functools
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -19,6 +23,15 @@ def micromamba(*arguments, **variables):
     subprocess.run(command, env={**os.environ, **variables}, stdout=subprocess.DEVNULL, check=True)
 
 
+@functools.cache
+def wheel():
+    """Built by way of the sdist, so that nothing stale in the checkout's build folder gets in."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    uv("build", "--out-dir", folder, ROOT)
+    return next(Path(folder).glob("*.whl"))
+
+
 def prepare(folder, release, *packages):
     """Return the interpreter of FOLDER/RELEASE, which is made unless it exists."""
     home = folder / release
@@ -28,7 +41,7 @@ def prepare(folder, release, *packages):
     elif not python.exists():
         uv("venv", "--python", sys.executable, home)
     # Naming the release keeps another package from replacing torch.
-    wanted = [f"torch=={release}.*", "numpy", "setuptools", *packages, ROOT]
+    wanted = [f"torch=={release}.*", "numpy", "setuptools", *packages, wheel()]
     uv("pip", "install", "--python", python, "--compile-bytecode", "--reinstall-package=torchfix-fx", *wanted)
     return python
 

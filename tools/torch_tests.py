@@ -1,65 +1,70 @@
-"""Runs files of torch's own test suite stock and patched, and fails if a test passes only on stock.
+"""The differential run: torch's own tests, and programs aimed at the patches, stock beside patched.
 
-    python tools/torch_tests.py /path/to/pytorch/test test_fx.py
+    python tools/torch_tests.py ~/torch-envs                # torch 2.7, 2.13 and 2.16, in both modes
+    python tools/torch_tests.py ~/torch-envs --slice        # what CI runs
+    python tools/torch_tests.py ~/torch-envs --torch 2.13 --mode idle --files 'dynamo/test_hooks.py'
 
-The tests must be of the installed torch release. They need pytest, expecttest and hypothesis.
+It fetches the tests and makes the environments in FOLDER, with micromamba and uv. Results are kept there by
+file, so a run resumes, and stock's serve again after the package has changed. It exits 1 on any difference.
 """
 
 import argparse
-import os
-import subprocess
 import sys
-import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
-from xml.etree import ElementTree
 
-# Binary packages lack the C++ test libraries, and a failure to load them would skip whole classes.
-RUN_PYTEST = """
-import os, sys, threading, pytest, torch
-load = torch.ops.load_library
-torch.ops.load_library = lambda path: load(path) if os.path.exists(path) else None
-if sys.argv.pop(1) == "True":
-    threading.Thread(target=threading.Event().wait, daemon=True).start()
-sys.exit(pytest.main(sys.argv[1:]))
-"""
+import environments
+from differential import comparison, suite
+from differential.runs import MODES, Runs
+
+RELEASES = ("2.7", "2.13", "2.16")
+NEEDED = ("pytest", "expecttest", "hypothesis", "parameterized", "pyyaml", "cloudpickle")
 
 
-def start(options, report, disable):
-    command = [sys.executable, "-c", RUN_PYTEST, str(options.idle_thread), "--noconftest", "-q"]
-    command += ["-p", "no:cacheprovider", f"--junitxml={report}", *options.files]
-    env = {**os.environ, "TORCHFIX_FX_DISABLE": disable, "OMP_NUM_THREADS": "1"}
-    return subprocess.Popen(
-        command, cwd=options.folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-
-
-def passed(report):
-    cases = ElementTree.parse(report).iter("testcase")
-    bad = ("failure", "error", "skipped")
-    return {
-        f"{case.get('classname')}.{case.get('name')}"
-        for case in cases
-        if not any(each.tag in bad for each in case)
-    }
+def run_release(options, tests, release):
+    libraries = ["transformers"] if release == "2.13" and not options.slice else []
+    python = environments.prepare(options.folder, release, *NEEDED, *libraries)
+    patterns = options.files or (suite.SLICE if options.slice else suite.WHOLE)
+    files, is_clean = suite.files(tests, patterns, options.all), True
+    runs = Runs(python, tests, options.folder / "results", options.watch)
+    with closing(runs), ThreadPoolExecutor(options.jobs) as pool:
+        for mode in options.mode:
+            outcomes = []
+            for outcome in pool.map(lambda file, mode=mode: comparison.compare(runs, file, mode), files):
+                outcomes.append(outcome)
+                for line in (*outcome.lost, *outcome.different):
+                    print(f"torch {runs.version}, {mode}: {line}", flush=True)
+            passing, noisy = sum(each.passing for each in outcomes), sum(each.noisy for each in outcomes)
+            lost, different = (
+                sum(len(each.lost) for each in outcomes),
+                sum(len(each.different) for each in outcomes),
+            )
+            counts = f"{passing} pass on stock, {lost} lost, {different} different, {noisy} noisy"
+            print(f"torch {runs.version}, {mode}: {counts}", flush=True)
+            is_clean &= passing > 0 and not lost and not different
+    return is_clean
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("files", nargs="+")
-    parser.add_argument("--idle-thread", action="store_true", help="some patches act only beside a thread")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        reports = {disable: Path(scratch, f"{disable}.xml") for disable in ("1", "0")}
-        for process in [start(options, report, disable) for disable, report in reports.items()]:
-            process.wait(3600)
-        stock, patched = map(passed, reports.values())
-    print(
-        f"{len(stock)} pass on stock torch, {len(stock & patched)} of them patched",
-        *sorted(stock - patched),
-        sep="\n",
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    sys.exit(not stock or not stock <= patched)
+    parser.add_argument("folder", type=lambda text: Path(text).resolve())
+    parser.add_argument("--torch", nargs="+", default=RELEASES, metavar="RELEASE")
+    parser.add_argument("--mode", nargs="+", default=list(MODES), choices=list(MODES))
+    parser.add_argument("--files", nargs="+", metavar="PATTERN", help="of torch's tests, or programs/NAME.py")
+    parser.add_argument("--slice", action="store_true", help="only the files that CI runs")
+    parser.add_argument(
+        "--all", action="store_true", help="sample no file, and use Inductor wherever a test does"
+    )
+    parser.add_argument("--watch", action="store_true", help="with torchfix_fx.watch() on the patched side")
+    parser.add_argument("--jobs", type=int, default=2)
+    options = parser.parse_args()
+    options.folder.mkdir(parents=True, exist_ok=True)
+    tests = suite.fetch(options.folder).resolve()
+    results = [run_release(options, tests, release) for release in options.torch]
+    sys.exit(not all(results))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torchfix_fx.flex import compiled_flex_attention
 
 __version__ = "0.2.0"
-__all__ = ["PatchError", "apply", "compiled_flex_attention", "revert", "status"]
+__all__ = ["PatchError", "apply", "compiled_flex_attention", "report", "revert", "status", "watch"]
 _LOADED_ON_USE = {"PatchError": "errors", "compiled_flex_attention": "flex"}
 
 
@@ -31,6 +31,16 @@ def revert() -> "dict[str, Any]":
     """Give torch its own objects back and return status()."""
     _load("engine.lifecycle").revert()
     return status()
+
+
+def watch() -> None:
+    """Start recording what this process's threads do to each other in torch."""
+    _load("recording.session").start_in_process()
+
+
+def report() -> "dict[str, Any]":
+    """Return what has been recorded since watch(), as a dict that is ready for JSON."""
+    return _load("recording.journal").report()
 
 
 def _load(module: str) -> "ModuleType":

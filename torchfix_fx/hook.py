@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 # Taken before gevent can swap them for versions that treat each greenlet as a thread.
 ThreadLocal, RLock, thread_id = _thread._local, _thread.RLock, _thread.get_ident
 
-_ENGINE = "torchfix_fx.engine.lifecycle"
+RUN_REQUEST = "_TORCHFIX_FX_RUN"  # How `torchfix-fx run` speaks to the interpreter that it becomes.
+_ENGINE, _SESSION = "torchfix_fx.engine.lifecycle", "torchfix_fx.recording.session"
 _ALL = ("1", "true", "t", "yes", "y", "on", "all", "*")
 _watched: "set[str]" = set()
 _executed: "set[str]" = set()
@@ -27,8 +28,15 @@ _broken = False
 
 def install() -> None:
     """Activate the package once torch is imported. torchfix_fx.pth calls this: never rename it."""
-    if switched_off() or "torch" in _watched:
-        return
+    if (request := os.environ.pop(RUN_REQUEST, None)) is not None:
+        __import__(_SESSION)
+        sys.modules[_SESSION].start_from_command(request)
+    if not switched_off() and "torch" not in _watched:
+        start()
+
+
+def start() -> None:
+    """Tell the engine about torch, now or once it is imported."""
     watch(["torch"])
     if is_imported("torch"):
         _tell_engine()

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torchfix_fx.hook import thread_id
-from torchfix_fx.isolation import waits
+from torchfix_fx.isolation import forks, waits
 
 
 class Gate:
@@ -15,7 +14,7 @@ class Gate:
         self.recording = waits.Lock()  # Warm-ups and captures share a stream, so they take turns.
         self.capturer: int | None = None
         self._passing: dict[object, int] = {}  # Each pass, and its thread.
-        self._changed = threading.Condition()
+        self._lock = forks.new_lock()
 
     @contextmanager
     def passing(self) -> Iterator[None]:
@@ -23,41 +22,31 @@ class Gate:
         ticket = object()
 
         def enter() -> bool:
-            if self.capturer in (None, thread_id()):
-                self._passing[ticket] = thread_id()
-            return ticket in self._passing
+            with self._lock:
+                if self.capturer in (None, thread_id()):
+                    self._passing[ticket] = thread_id()
+                return ticket in self._passing
 
         try:
-            self._wait(enter, lambda: self.capturer or 0, "capturing a CUDA graph")
+            waits.wait(enter, lambda: self.capturer or 0, "capturing a CUDA graph")
             yield
         finally:
-            with self._changed:
-                self._passing.pop(ticket, None)
-                self._changed.notify_all()
+            self._passing.pop(ticket, None)
 
     @contextmanager
     def closed(self) -> Iterator[None]:
         """Capture, once the calls that are passing have ended."""
 
         def other_passer() -> int:
-            return next((thread for thread in list(self._passing.values()) if thread != thread_id()), 0)
+            return next((thread for thread in self._passing.copy().values() if thread != thread_id()), 0)
 
         try:
-            with self._changed:
+            with self._lock:
                 self.capturer = thread_id()
-            self._wait(lambda: not other_passer(), other_passer, "a device-wide CUDA call")
+            waits.wait(lambda: not other_passer(), other_passer, "a device-wide CUDA call")
             yield
         finally:
-            with self._changed:
-                self.capturer = None
-                self._changed.notify_all()
-
-    def _wait(self, is_over: Callable[[], bool], holder: Callable[[], int], purpose: str) -> None:
-        def attempt(seconds: float) -> bool:
-            with self._changed:
-                return self._changed.wait_for(is_over, seconds)
-
-        waits.wait(attempt, holder, purpose)
+            self.capturer = None
 
 
 gates: dict[int, Gate] = {}

@@ -104,7 +104,7 @@ def _reuse(request: _Request, frame: Frame) -> Answer | None:
             delattr(twin, ORIGIN)
             stop_counting(twin)
             origin.twins.add(twin)
-            events.emit("compile-shared", code=request.code, compiler=origin.thread)
+            events.emit("compile-shared", code=request.code, holder=origin.thread)
             return Answer(_with(origin.blank_result, code, twin))
     return None
 
@@ -166,7 +166,7 @@ def _leave_twins_uncounted(edits: Edits) -> None:
 
     @edits.replace(dynamo, "compute_cache_size")
     def compute_cache_size(frame: Frame, entries: Any, *total: int) -> object:
-        uncounted = company.awake and sum(not is_counted(entry.manager) for entry in entries_of(frame.f_code))
+        uncounted = sum(not is_counted(entry.manager) for entry in entries_of(frame.f_code))
         if not uncounted:
             return stock_size(frame, entries, *total)
         if isinstance(entries, list):

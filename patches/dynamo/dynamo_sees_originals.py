@@ -50,7 +50,7 @@ def _guard_through_stand_ins(edits: Edits) -> None:
     guards, fx = sys.modules[GUARDS], sys.modules["torch.fx._symbolic_trace"]
     stock_get, stock_manager = guards.GuardBuilder.get, guards.GuardBuilder.get_guard_manager_from_source
     methods = (vars(torch.nn.Module)[name] for name in ("__call__", "__getattr__"))
-    usual = [*filter(callable, vars(math).values()), *methods, builtins.max, builtins.min]
+    usual = [*filter(callable, vars(math).values()), *methods, builtins.max, builtins.min, torch.linspace]
     usual_ids = {id(original_of(function)) for function in usual}
 
     def may_be_covered(value: object) -> bool:

@@ -1,6 +1,6 @@
-"""Keeps a compile from rewinding the random streams that other threads are drawing from. Opt-in.
+"""Extends unseeded-streams to seeded streams, and to Python's random module. Opt-in.
 
-Symptom: torch.rand and random.random hand out the same numbers twice while another thread compiles.
+Symptom: a seeded torch.rand, or random.random, hands out the same numbers twice while another thread compiles.
 Cause: a compile saves the streams and restores them, to hide the numbers that it draws itself.
 Upstream: no report known.
 Remove: when the compiler draws from streams of its own.
@@ -13,95 +13,66 @@ from __future__ import annotations
 
 import random
 import sys
-from collections.abc import Callable
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from torchfix_fx.editing.declaration import Target
 from torchfix_fx.editing.edits import Edits
 from torchfix_fx.editing.functions import mentions
 from torchfix_fx.editing.hooks import Steps
 from torchfix_fx.hook import ThreadLocal
-from torchfix_fx.patches.dynamo.cpu_clocks import Clocks
+from torchfix_fx.isolation.cpu_clocks import Clocks
+from torchfix_fx.patches.dynamo import unseeded_streams
 
-DYNAMO, UTILS = "torch._dynamo.convert_frame", "torch._dynamo.utils"
-
-
-class _Saves(ThreadLocal):
-    def __init__(self) -> None:
-        self.open: list[Clocks] = []
-        self.last_callback: tuple[Clocks, object] | None = None
+DYNAMO = "torch._dynamo.convert_frame"
 
 
-_saves = _Saves()
+class _Start(NamedTuple):
+    clocks: Clocks
+    state: tuple[Any, ...]
 
 
-def _watch_others() -> Steps:
-    _saves.open.append(Clocks())
-    try:
-        yield
-    finally:
-        _saves.open.pop()
+class _Own(ThreadLocal):
+    last_callback: _Start | None = None
 
 
-def _same(one: Any, other: Any) -> bool:
-    if not isinstance(one, torch.Tensor):
-        return bool(one == other)
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        return bool(torch.equal(one, other))
-
-
-def _careful(get_state: Callable[..., object], set_state: Callable[..., object]) -> Callable[..., None]:
-    def rewind(state: object, *device: object) -> None:
-        # Even a needless rewind would take back a draw that another thread makes just before it.
-        if not _same(get_state(*device), state) and not (_saves.open and _saves.open[-1].have_moved()):
-            set_state(state, *device)
-
-    return rewind
+def _rewind(state: tuple[Any, ...]) -> None:
+    if random.getstate() != state and not unseeded_streams.others_ran():
+        random.setstate(state)
 
 
 def apply(edits: Edits) -> None:
-    dynamo, utils = sys.modules[DYNAMO], sys.modules[UTILS]
-    rewinds = {
-        "torch.random.set_rng_state": _careful(torch.random.get_rng_state, torch.random.set_rng_state),
-        "torch.cuda.set_rng_state": _careful(torch.cuda.get_rng_state, torch.cuda.set_rng_state),
-    }
-    edits.redirect(utils.preserve_rng_state, rewinds)
-    edits.surround(utils.preserve_rng_state)(_watch_others)
+    dynamo = sys.modules[DYNAMO]
+    edits.register(unseeded_streams.may_move, lambda device_type: True)
     if mentions(dynamo.preserve_global_state, "random.setstate"):
-        rewinds = {**rewinds, "random.setstate": _careful(random.getstate, random.setstate)}
+        edits.redirect(dynamo.preserve_global_state, {"random.setstate": _rewind})
     else:
         _intercept_rewind_from_cpp(edits, dynamo)
-    edits.redirect(dynamo.preserve_global_state, rewinds)
-    edits.surround(dynamo.ConvertFrameAssert.__call__)(_watch_others)
-    if hasattr(dynamo, "fullgraph_capture"):
-        edits.surround(dynamo.fullgraph_capture)(_watch_others)
 
 
 def _intercept_rewind_from_cpp(edits: Edits, dynamo: Any) -> None:
     """From torch 2.12, C++ calls random.setstate right after Dynamo's callback returns."""
-    stock_setstate = random.setstate
+    stock_setstate, own = random.setstate, _Own()
 
     @edits.surround(dynamo.CatchErrorsWrapper.__call__)
     def note_state() -> Steps:
-        start = (Clocks(), random.getstate())  # Later than C++ saved it, so past others' draws in between.
+        start = _Start(
+            Clocks(), random.getstate()
+        )  # Later than C++ saved it, so past others' draws in between.
         try:
             yield
         finally:
-            _saves.last_callback = start
+            own.last_callback = start
 
     @edits.replace(random, "setstate")
-    def setstate(state: Any) -> None:
-        if _saves.last_callback is not None:
-            (clocks, state), _saves.last_callback = _saves.last_callback, None
-            if random.getstate() == state or clocks.have_moved():
-                return
-        stock_setstate(state)
+    def setstate(state: tuple[Any, ...]) -> None:
+        start, own.last_callback = own.last_callback, None
+        if start is None:
+            stock_setstate(state)
+        elif random.getstate() != start.state and not start.clocks.moved():
+            stock_setstate(start.state)
 
 
 TARGETS = [
     Target(f"{DYNAMO}:preserve_global_state", "fn"),
     Target(f"{DYNAMO}:CatchErrorsWrapper.__call__", "self, frame, cache_entry, frame_state"),
-    Target(f"{UTILS}:preserve_rng_state", "(device_type, device_index)?"),
 ]

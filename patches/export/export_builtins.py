@@ -12,8 +12,7 @@ import sys
 
 from torchfix_fx.editing.declaration import Target
 from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Steps
-from torchfix_fx.isolation.stand_ins import Covering, finishing_cleanup
+from torchfix_fx.isolation.covering import Covering, finish_cleanup
 
 MODULE = "torch._export.non_strict_utils"
 EFFECTS = [
@@ -24,11 +23,7 @@ EFFECTS = [
 def apply(edits: Edits) -> None:
     override = sys.modules[MODULE]._override_builtin_ops
     edits.redirect(override, {"builtins": Covering(builtins), "math": Covering(math)})
-
-    @edits.surround(override)
-    def finish_cleanup() -> Steps:
-        with finishing_cleanup():
-            yield
+    edits.surround(override)(finish_cleanup)
 
 
 TARGETS = [Target(f"{MODULE}:_override_builtin_ops", "")]

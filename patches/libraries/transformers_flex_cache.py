@@ -10,19 +10,14 @@ import sys
 
 from torchfix_fx.editing.declaration import Target
 from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Steps
 from torchfix_fx.isolation import waits
 
 MODULE = "transformers.integrations.flex_attention"
 
 
 def apply(edits: Edits) -> None:
-    wrapper, lock = sys.modules[MODULE].WrappedFlexAttention, waits.Lock()
-
-    def take_turns() -> Steps:
-        with waits.turn(lock, "building transformers' flex_attention"):
-            yield
-
+    wrapper = sys.modules[MODULE].WrappedFlexAttention
+    take_turns = waits.taking_turns("building transformers' flex_attention")
     edits.surround(wrapper.__new__)(take_turns)
     edits.surround(wrapper.__init__)(take_turns)
 

@@ -8,13 +8,13 @@ Remove: when the packages no longer form a cycle.
 
 One thread at a time runs the modules of those packages, so they run in the order that one thread gives. A
 waiter may hold the lock of the very module that the other needs next. Then it runs that module for the other,
-which stands still meanwhile. So this wait is never part of a cycle. importlib is only read, not changed.
+which stands still meanwhile and lends it the module locks that it holds. So this wait is never part of a cycle.
+No function of importlib is replaced.
 """
 
 from __future__ import annotations
 
 import sys
-import time
 from typing import Any
 
 from torchfix_fx import hook
@@ -27,10 +27,16 @@ PACKAGES = tuple(
     f"torch.{name}."
     for name in ("_dynamo", "_inductor", "_functorch", "_export", "export", "distributed", "onnx")
 )
-EFFECTS = ["Makes a thread wait to import from Dynamo, Inductor and the like while another thread does."]
+EFFECTS = [
+    "Makes a thread wait to import from Dynamo, Inductor and the like while another thread does.",
+    "Lends a blocked importer's module locks to the thread that it waits for.",
+]
 
 _lock = forks.new_lock()
 _running: dict[str, int] = {}  # The modules that are being run, and by which thread.
+_borrowed: dict[
+    str, list[tuple[Any, int]]
+] = {}  # For a module: the locks on loan while it runs, and their owners.
 
 
 def _waits_for_me(thread: int | None) -> bool:
@@ -48,23 +54,37 @@ def _waits_for_me(thread: int | None) -> bool:
 
 
 def _start(name: str) -> None:
-    def attempt(seconds: float) -> bool:
-        if seconds:
-            time.sleep(seconds / 10)  # The other thread may be waiting for us to go on.
+    me = hook.thread_id()
+
+    def may_start() -> bool:
         with _lock:
             importers = set(_running.values())
-            if not importers or any(map(_waits_for_me, importers)):
-                _running[name] = hook.thread_id()
-            return name in _running
+            blocked = [] if me in importers else list(filter(_waits_for_me, importers))
+            if blocked:
+                _borrow_locks(name, blocked)
+            elif importers and me not in importers:
+                return False
+            _running[name] = me
+            return True
 
-    waits.wait(attempt, lambda: next(iter(_running.copy().values()), 0), "an import")
+    waits.wait(may_start, lambda: next(iter(_running.copy().values()), 0), "an import")
     with _lock:
-        _running[name] = hook.thread_id()
+        _running[name] = me
+
+
+def _borrow_locks(name: str, lenders: list[int]) -> None:
+    """Otherwise Python would report a deadlock where one thread simply gets a half-run module."""
+    locks = [reference() for reference in sys.modules[MODULE]._module_locks.copy().values()]
+    _borrowed[name] = [(lock, lock.owner) for lock in locks if lock is not None and lock.owner in lenders]
+    for lock, _ in _borrowed[name]:
+        lock.owner = hook.thread_id()
 
 
 def _end(name: str) -> None:
     with _lock:
         _running.pop(name, None)
+        for lock, owner in _borrowed.pop(name, ()):
+            lock.owner = owner
 
 
 def _forget_lost_threads() -> None:
@@ -78,4 +98,4 @@ def apply(edits: Edits) -> None:
     edits.register(hook.followers, hook.Follower(PACKAGES, _start, _end))
 
 
-TARGETS = [Target(f"{MODULE}:_blocking_on")]
+TARGETS = [Target(f"{MODULE}:_blocking_on"), Target(f"{MODULE}:_module_locks")]

@@ -84,7 +84,7 @@ class Recorder:
             return False
         if self.job["only"] is not None:
             return name in self.job["only"]
-        is_sweep = re.search(r"OpInfo|Operators|TestVisionTracing", name)
+        is_sweep = re.search(r"OpInfo|ModuleInfo|Operators|TestVisionTracing", name)
         return not is_sweep and zlib.crc32(name.encode()) % self.job["one_in"] == 0
 
     def pytest_collection_modifyitems(self, items):

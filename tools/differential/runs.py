@@ -10,6 +10,12 @@ from typing import NamedTuple
 from environments import ROOT, variables_for
 
 WORKER = Path(__file__).with_name("worker.py")
+# The files that a program under test runs.
+PACKAGE = [
+    "patches/**/*.py",
+    "torchfix_fx/*.py",
+    *(f"torchfix_fx/{name}/**/*.py" for name in ("editing", "isolation", "engine", "recording")),
+]
 
 
 class Side(NamedTuple):
@@ -28,9 +34,9 @@ def digest(paths):
 class Runs:
     """The runs in one environment. Each thread that uses it gets a stock and a patched worker."""
 
-    def __init__(self, python, tests, results):
-        self.python, self.tests, self.results = python, tests, results
-        self.package = digest([*ROOT.glob("torchfix_fx/**/*.py"), *ROOT.glob("patches/**/*.py")])
+    def __init__(self, python, tests, results, watch=False):
+        self.python, self.tests, self.results, self.watch = python, tests, results, watch
+        self.package = digest(path for pattern in PACKAGE for path in ROOT.glob(pattern))
         self.workers = {}
         self.version = subprocess.check_output(
             [python, "-c", "import importlib.metadata as m; print(m.version('torch'))"], text=True
@@ -38,7 +44,7 @@ class Runs:
 
     def kept(self, file, side, only=None):
         """A file's records from an earlier run of the same file, torch and package, or else from a new one."""
-        mode = "awake" if side.awake else "idle"
+        mode = ("awake" if side.awake else "idle") + ("-watched" if self.watch else "")
         folder = self.results / self.version / (f"{mode}-{self.package}" if side.patched else "stock")
         finished = folder / f"{file.name}.{digest([file.path])}.{file.one_in}.{file.inductor}.jsonl"
         if not finished.exists():
@@ -61,6 +67,7 @@ class Runs:
             "only": only,
             "one_in": file.one_in,
             "inductor": file.inductor,
+            "watch": self.watch and side.patched,
             "awake": side.awake,
             "seconds": 60 if only is None else 240,
         }

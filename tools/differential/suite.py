@@ -9,6 +9,7 @@ from environments import ROOT, micromamba
 
 PROGRAMS = ROOT / "tools" / "differential" / "programs"
 WHOLE = [
+    "programs/test_*.py",
     "dynamo/test_*.py",
     "export/test_*.py",
     "fx/test_*.py",
@@ -36,7 +37,14 @@ SAMPLED = {
     "functorch/test_control_flow.py": 3,
     "inductor/test_compiled_autograd.py": 16,
 }
-SLICE = ["dynamo/test_hooks.py", "dynamo/test_config.py", "dynamo/test_recompiles.py", "fx/test_lazy_*.py"]
+SLICE = [
+    "programs/test_patches.py",
+    "programs/test_functions.py",
+    "dynamo/test_hooks.py",
+    "dynamo/test_config.py",
+    "dynamo/test_recompiles.py",
+    "fx/test_lazy_*.py",
+]
 
 
 class File(NamedTuple):
@@ -69,6 +77,6 @@ def files(tests, patterns, everything):
         for path in matches:
             name = path.relative_to(root).as_posix()
             one_in = 1 if everything else SAMPLED.get(name, 1)
-            inductor = everything or name.startswith(("inductor/", "programs/"))
+            inductor = everything or name.startswith("inductor/")
             found[name] = File(name, path, one_in, inductor)
     return list(found.values())

@@ -53,8 +53,12 @@ def run_file(job, scratch):
         os.dup2(os.open(job["output"] + ".log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     os.chdir(scratch)
     sys.path[:0] = [os.path.dirname(job["path"]), job["tests"]]
+    if Path(job["path"]).parent.name == "export":
+        dropped_names.fill_in_overloads(job["tests"])
     if not job["inductor"]:
         bypass_inductor()
+    if job["watch"]:
+        sys.modules["torchfix_fx"].watch()
     start_neighbour(job["awake"])
     pytest.main([*PYTEST, "-c", os.devnull, job["path"]], [Recorder(job, recorded(job))])
     sys.stdout.flush()

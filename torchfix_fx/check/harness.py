@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +27,8 @@ class Scenario:
     limit: bool
     fresh: bool  # It needs a new interpreter, not a fork of a warmed one.
     gpu: bool
+    group: str = ""
+    others: tuple[str, ...] = ()  # The patches that fix it on the releases that `patch` doesn't cover.
 
 
 SCENARIOS: dict[str, Scenario] = {}
@@ -36,11 +39,13 @@ class NotApplicable(Exception):
 
 
 def scenario(
-    patch: str | None = None, *, limit: bool = False, fresh: bool = False, gpu: bool = False
+    patch: str | None = None, *others: str, limit: bool = False, fresh: bool = False, gpu: bool = False
 ) -> Callable[[Callable[[], None]], None]:
     def register(run: Callable[[], None]) -> None:
         name = run.__name__.replace("_", "-")
-        SCENARIOS[name] = Scenario(name, run, patch, limit, fresh or gpu, gpu)
+        SCENARIOS[name] = Scenario(
+            name, run, patch, limit, fresh or gpu, gpu, run.__globals__["GROUP"], others
+        )
 
     return register
 
@@ -48,6 +53,17 @@ def scenario(
 def needs(condition: object, what: str) -> None:
     if not condition:
         raise NotApplicable(f"no {what}")
+
+
+def library(name: str) -> Any:
+    """Import an optional library."""
+    needs(importlib.util.find_spec(name.partition(".")[0]), name.partition(".")[0])
+    return importlib.import_module(name)
+
+
+def idle_thread() -> None:
+    """Start one, as tqdm or Jupyter would."""
+    Task(threading.Event().wait, 600).wait_until_inside("wait")
 
 
 def expect(condition: object, otherwise: str) -> None:

@@ -34,19 +34,13 @@ def select(names: list[str]) -> list[Scenario]:
     return list(chosen.values())
 
 
-def group_of(scenario: Scenario) -> str:
-    return normalise(scenario.run.__module__.rpartition(".")[2])
-
-
 def _names_of(scenario: Scenario) -> set[str]:
-    return {scenario.name, group_of(scenario), scenario.patch or scenario.name}
+    return {scenario.name, scenario.group, scenario.patch or scenario.name, *scenario.others}
 
 
-def environment(patched: bool, gpu: bool = False) -> dict[str, str]:
+def environment(gpu: bool = False) -> dict[str, str]:
     env = {**os.environ, "OMP_NUM_THREADS": "1"}
     env.pop("PYTHONWARNINGS", None)
-    if not patched:
-        env["TORCHFIX_FX_DISABLE"] = "1"
     if not gpu:
         env["CUDA_VISIBLE_DEVICES"] = ""  # A process that has touched a GPU can't fork.
     return env
@@ -60,14 +54,18 @@ def check(scenarios: list[Scenario]) -> Iterator[dict[str, Any]]:
             absent = {"result": NOT_APPLICABLE, "detail": "no GPU", "log": ""}
             yield from (_result(each, absent, absent) for each in batch)
         elif batch:
-            with closing(_outcomes(batch, False)) as stock, closing(_outcomes(batch, True)) as patched:
+            with (
+                closing(outcomes(batch, TORCHFIX_FX_DISABLE="1")) as stock,
+                closing(outcomes(batch)) as patched,
+            ):
                 next(stock), next(patched)  # Start both, so that they run at the same time.
                 yield from map(_result, batch, stock, patched)
 
 
-def _outcomes(batch: list[Scenario], patched: bool) -> Any:
+def outcomes(batch: list[Scenario], **variables: str) -> Any:
+    """Yields None once its worker has started, and then each scenario's outcome."""
     command = [sys.executable, "-m", worker.__name__, *(each.name for each in batch)]
-    env = environment(patched, batch[0].gpu)
+    env = environment(batch[0].gpu) | variables
     with subprocess.Popen(
         command, env=env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
     ) as process:

@@ -26,7 +26,7 @@ _RAISED = object()
 def run_apart(seconds: float, seed: int) -> dict[str, Any]:
     """Run it in a process of its own, so that a hang or a crash is a result."""
     command = [sys.executable, "-m", __name__, str(seconds), str(seed)]
-    done = subprocess.run(command, env=environment(patched=True), capture_output=True, text=True, check=False)
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True, check=False)
     for line in done.stdout.splitlines():
         if line.startswith('{"operations"'):
             return dict(json.loads(line))

@@ -7,6 +7,11 @@ import re
 from typing import NamedTuple
 
 
+class Range(NamedTuple):
+    since: str | None
+    until: str | None
+
+
 class Patch(NamedTuple):
     """A line of the catalogue: all that is needed to know whether, and when, to load a patch's code."""
 
@@ -18,11 +23,12 @@ class Patch(NamedTuple):
     requires: tuple[str, ...] = ()  # These are applied first.
     completed_by: tuple[str, ...] = ()  # These come later, but this one is not safe if they are off.
     opt_in: bool = False
-    uncovered: str = ""  # Why it is kept from releases that have the fault.
+    fault: Range | None = None  # The releases that have the fault, if the patch doesn't cover them all.
+    package: str = "torchfix_fx.patches"
 
     @property
     def module(self) -> str:
-        return f"torchfix_fx.patches.{self.subject}.{self.name.partition(':')[0].replace('-', '_')}"
+        return f"{self.package}.{self.subject}.{self.name.partition(':')[0].replace('-', '_')}"
 
 
 class Target(NamedTuple):
@@ -56,7 +62,7 @@ def parse_version(text: str) -> tuple[tuple[int, int], bool]:
     return release, version.is_prerelease and version.micro == 0
 
 
-def covers(item: Patch | Target, version: str) -> bool | None:
+def covers(item: Patch | Target | Range, version: str) -> bool | None:
     """Whether a version is in the item's range. None: a nightly on the edge, which may be on either side."""
 
     def in_range(release: tuple[int, int]) -> bool:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, NoneType
 from typing import Any, TypeVar
 
 from torchfix_fx.editing import modules, rewrite
@@ -18,7 +18,7 @@ from torchfix_fx.editing.functions import (
     module_namespaces,
     parameters_of,
 )
-from torchfix_fx.editing.hooks import Steps
+from torchfix_fx.editing.hooks import Hook, Steps
 from torchfix_fx.errors import StandDown
 from torchfix_fx.hook import ThreadLocal
 
@@ -41,8 +41,8 @@ class Edit:
 class Edits:
     """The changes that one patch has made. `rank` is its place in the catalogue."""
 
-    def __init__(self, rank: int = 0) -> None:
-        self.rank = rank
+    def __init__(self, rank: int = 0, only_watches: bool = False) -> None:
+        self.rank, self.only_watches = rank, only_watches
         self.made: list[Edit] = []
 
     def note(self, target: str, how: str, undo: Callable[[], object]) -> None:
@@ -97,7 +97,7 @@ class Edits:
             wanted, offered = parameters_of(hook), parameters_of(function)
             if wanted and not set(wanted.split(", ")) <= set(offered.split(", ")):
                 raise StandDown(f"{function.__qualname__} takes ({offered}), not ({wanted})")
-            self._recompile(function, rewrite.Surround(self.rank, hook))
+            self._recompile(function, rewrite.Surround(self.rank, Hook(hook, self.only_watches)))
 
         return decorate
 
@@ -131,7 +131,7 @@ class Edits:
         values = Values()
         for name in idle:
             # This thread keeps the containers, which others have imported. A flag may be another thread's.
-            if getattr(values, name) not in (None, False) and not callable(getattr(values, name)):
+            if type(getattr(values, name)) not in (NoneType, bool, FunctionType):
                 setattr(values, name, vars(module)[name])
         self.follow(module, values, *idle)
         for name in idle:
@@ -147,6 +147,8 @@ class Edits:
         rename, words = rewrite.Rename(self.rank, holder, {name: name for name in names}), set(names)
         for function in functions_in(module):
             if has_names(function.__code__, words):
+                if not words.isdisjoint(function.__code__.co_varnames):
+                    raise StandDown(f"{function.__qualname__} has a local with the name of a global")
                 self._recompile(function, rename)
 
     def _recompile(self, function: FunctionType, change: rewrite.Change) -> None:

@@ -9,9 +9,12 @@ def hook(frame):            # It names the function's parameters that it wants.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any
+
+from torchfix_fx.log import warn_once
 
 
 class Answer(BaseException):
@@ -29,11 +32,12 @@ class Hook:
 
     Answer = Answer
 
-    def __init__(self, generator_function: Callable[..., Steps]) -> None:
+    def __init__(self, generator_function: Any, only_watches: bool = False) -> None:
         self.generator_function = generator_function
+        self.kind = _WatchingCall if only_watches else Call
 
     def call(self, *arguments: object) -> Call:
-        return Call(self.generator_function(*arguments))
+        return self.kind(self.generator_function(*arguments))
 
 
 class Call:
@@ -77,3 +81,24 @@ class Call:
                 raise
         if error is not None:
             error.__traceback__ = traceback
+
+
+class _WatchingCall(Call):
+    """A fault in a hook that only watches must not become the program's."""
+
+    def __enter__(self) -> Call:
+        with _logged():
+            super().__enter__()
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        with _logged():
+            super().__exit__(kind, error, traceback)
+
+
+@contextmanager
+def _logged() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        warn_once(f"the report may be incomplete, because watching failed with {type(error).__name__}.")

@@ -71,9 +71,9 @@ except {hook!r}.Answer as {call}_answer:
     return {call}_answer.value
 """
 
-    def __init__(self, rank: int, generator_function: Any) -> None:
-        super().__init__(rank, Hook(generator_function))
-        self.arguments = parameters_of(generator_function)
+    def __init__(self, rank: int, hook: Hook) -> None:
+        super().__init__(rank, hook)
+        self.arguments = parameters_of(hook.generator_function)
 
     def edit(self, definition: ast.FunctionDef, placeholder: str, lines: list[str]) -> None:
         call = f"{placeholder}_call"
@@ -148,7 +148,7 @@ def new_codes() -> list[CodeType]:
 
 def recompile(source: Source, changes: list[Change]) -> CodeType:
     module, definition = source.parse()
-    inside_out = sorted(changes, key=lambda change: -change.rank)
+    inside_out = sorted(changes, key=lambda change: (isinstance(change, Surround), -change.rank))
     constants = {f"_torchfix_fx_{index}": change.constant for index, change in enumerate(inside_out)}
     for change, placeholder in zip(inside_out, constants, strict=True):
         change.edit(definition, placeholder, source.lines)

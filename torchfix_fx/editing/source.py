@@ -4,9 +4,10 @@ from __future__ import annotations
 import __future__
 
 import ast
+import functools
 import linecache
 import re
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType
 from typing import Any
 
 from torchfix_fx.editing.collector import collector_paused
@@ -23,7 +24,7 @@ class Source:
         self.code = code
         self.lines = linecache.getlines(code.co_filename, namespace)
         try:
-            self.text = self._definition() + _imports(code, namespace)
+            self.text = self._definition() + _imports(code, namespace, self.lines)
             proven = self._is_proven()
         except SyntaxError:
             proven = False
@@ -90,16 +91,16 @@ def parse(text: str) -> ast.Module:
         return ast.parse(text)
 
 
-def _imports(code: CodeType, namespace: dict[str, Any]) -> str:
+def _imports(code: CodeType, namespace: dict[str, Any], lines: list[str]) -> str:
     """Python compiles `name.method()` differently if the file imports that name."""
-
-    def looks_imported(value: object) -> bool:
-        if issubclass(type(value), (type, FunctionType)):
-            return value.__module__ != namespace["__name__"]
-        return issubclass(type(value), ModuleType)
-
     names = {name for inner in code_tree(code) for name in (*inner.co_names, *inner.co_varnames)}
-    return "".join(f"\nimport {name}" for name in names if looks_imported(namespace.get(name)))
+    imported = (names & namespace.keys()) - _defined_in("".join(lines))
+    return "".join(f"\nimport {name}" for name in imported)
+
+
+@functools.lru_cache(maxsize=1)
+def _defined_in(text: str) -> set[str]:
+    return set(re.findall(r"\n(?:def |class )?(\w+)", text))
 
 
 def _without_positions(code: CodeType) -> CodeType:

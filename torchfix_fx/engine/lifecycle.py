@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchfix_fx import hook
+from torchfix_fx import events, hook
 from torchfix_fx.editing.declaration import Patch, Target, covers
 from torchfix_fx.editing.edits import Edits
 from torchfix_fx.editing.probe import probe
@@ -18,6 +19,8 @@ from torchfix_fx.engine.selection import APPLIED, DISABLED, NOT_NEEDED, REVERTED
 from torchfix_fx.errors import PatchError, StandDown
 from torchfix_fx.isolation import forks, frames, threads
 from torchfix_fx.log import warn_once
+
+RECORDING = "torchfix_fx.recording"  # A layer above this one, which is loaded only when asked for.
 
 # No watched module is imported under this lock: the hook takes it while holding that module's own.
 lock = forks.new_lock()
@@ -31,13 +34,15 @@ def on_import() -> None:
     """Called by the hook whenever torch, or a module that a patch waits for, has been imported."""
     with lock:
         if not states:
+            if os.environ.get("TORCHFIX_FX_REPORT", "").strip() and not hook.switched_off():
+                import_module(f"{RECORDING}.session").start_from_setting()
             try:
                 _activate()
             except PatchError as error:
                 patches.update(selection.known_patches())
                 states.update(dict.fromkeys(patches, State(WAITING, f"{error}; call torchfix_fx.apply()")))
                 warn_once(f"not active: {error}. Call torchfix_fx.apply() after it.")
-        elif _active or applied:  # What revert() had to leave may still be waiting to be completed.
+        elif _active or applied or events.listeners:
             _advance()
 
 
@@ -68,15 +73,14 @@ def revert() -> None:
 def _activate() -> None:
     global _active
     with _torch_at_rest("apply"):
-        kept = {name: patches[name] for name in applied}
+        kept, known = {name: patches[name] for name in applied}, selection.known_patches()
         patches.clear()
-        patches.update(selection.known_patches() | kept)
+        patches.update(known | kept)
         states.clear()
-        states.update(selection.select(patches, str(torch.__version__)))
+        states.update(selection.select(known, str(torch.__version__)))
         states.update(dict.fromkeys(kept, State(APPLIED, "its probe passed")))
         _active = not hook.switched_off()
-        if _active:
-            hook.watch([hiding.DYNAMO])
+        if _active or events.listeners:
             _advance()
 
 
@@ -102,7 +106,20 @@ def _refuse_while_tracing(action: str) -> None:
         raise PatchError(f"can't {action} the patches while a trace or compile is under way on {tracer}")
 
 
+def _add_watchers() -> None:
+    """Watching is done by patches too. What they need changes nothing, so it is on even with the fixes off."""
+    watchers = {patch.name: patch for patch in import_module(f"{RECORDING}.catalogue").WATCHERS}
+    if not watchers.keys() <= patches.keys():
+        patches.update(watchers)
+        for name in selection.with_needs(watchers, patches):
+            if name not in states or states[name].name in (DISABLED, REVERTED):
+                states[name] = State(WAITING, "")
+
+
 def _advance() -> None:
+    hook.watch([hiding.DYNAMO])
+    if events.listeners:
+        _add_watchers()
     _follow_needs()
     for rank, patch in enumerate(list(patches.values())):
         if states[patch.name].name == WAITING:
@@ -150,7 +167,7 @@ def _try(patch: Patch, rank: int) -> State:
             return State(WAITING, f"depends on {required} (waiting)")
     if waiting := _wait_for([patch.loads_after]):
         return waiting
-    version, edits = str(torch.__version__), Edits(rank)
+    version, edits = str(torch.__version__), Edits(rank, only_watches=patch.package == RECORDING)
     try:
         code = load(patch)
         targets: list[Target] = code.TARGETS
@@ -182,7 +199,7 @@ def _wait_for(modules: list[str]) -> State | None:
 
 def _stand_down(patch: Patch, reason: str) -> State:
     if covers(patch, str(torch.__version__)) is None:  # A nightly from before the fault, or after its fix.
-        return State(NOT_NEEDED, f"{selection.out_of_range(patch).reason} ({reason})")
+        return State(NOT_NEEDED, f"{selection.out_of_range(patch, str(torch.__version__)).reason} ({reason})")
     warn_once(
         f"patch {patch.name} was not applied to torch {torch.__version__}: {reason}. "
         f"Set TORCHFIX_FX_DISABLE={patch.name} to turn it off, or =1 to turn off all patches."

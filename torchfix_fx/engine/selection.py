@@ -41,7 +41,7 @@ def select(patches: dict[str, Patch], version: str) -> dict[str, State]:
         if parse_version(version)[0] < OLDEST:
             return State(NOT_NEEDED, "this torch is older than any that the package supports")
         if covers(patch, version) is False:
-            return out_of_range(patch)
+            return out_of_range(patch, version)
         if patch.name not in allowed:
             return State(DISABLED, "not in TORCHFIX_FX_ONLY")
         if patch.opt_in and patch.name not in enabled | only:
@@ -51,8 +51,17 @@ def select(patches: dict[str, Patch], version: str) -> dict[str, State]:
     return {name: first_state(patch) for name, patch in patches.items()}
 
 
-def out_of_range(patch: Patch) -> State:
-    return State(NOT_NEEDED, patch.uncovered or "this torch doesn't have the fault")
+def is_uncovered(patch: Patch, version: str) -> bool:
+    """Whether this torch has the fault, and doesn't get the patch."""
+    return patch.fault is not None and not covers(patch, version) and bool(covers(patch.fault, version))
+
+
+def out_of_range(patch: Patch, version: str) -> State:
+    if is_uncovered(patch, version):
+        return State(
+            NOT_NEEDED, "this torch has the fault, but the patch doesn't cover it; see docs/limits.md"
+        )
+    return State(NOT_NEEDED, "this torch doesn't have the fault")
 
 
 def needs_of(patch: Patch) -> tuple[str, ...]:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import platform
 import sys
+import sysconfig
 from typing import Any
 
 import torch
 
 from torchfix_fx import hook
 from torchfix_fx.engine import lifecycle
-from torchfix_fx.engine.selection import NOT_NEEDED
+from torchfix_fx.engine.selection import NOT_NEEDED, is_uncovered
 
 PACKAGE = "(package)"
 # What the package does whichever patches are on.
@@ -30,9 +31,16 @@ def status() -> dict[str, Any]:
             "version": sys.modules["torchfix_fx"].__version__,
             "torch": str(torch.__version__),
             "python": platform.python_version(),
+            "gil": _gil(),
             "enabled": not hook.switched_off(),
             "patches": [_row(name) for name in lifecycle.states],
         }
+
+
+def _gil() -> str:
+    if not hasattr(sys, "_is_gil_enabled") or not sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return "on"
+    return "re-enabled" if sys._is_gil_enabled() else "off"
 
 
 def _row(name: str) -> dict[str, object]:
@@ -42,7 +50,7 @@ def _row(name: str) -> dict[str, object]:
         "state": state.name,
         "reason": state.reason,
         "subject": patch.subject,
-        "uncovered": state.name == NOT_NEEDED and bool(patch.uncovered),
+        "uncovered": state.name == NOT_NEEDED and is_uncovered(patch, str(torch.__version__)),
     }
 
 

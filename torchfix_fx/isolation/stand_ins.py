@@ -39,7 +39,9 @@ lock = forks.new_lock()
 lenders: list[Callable[[Slot, object], Any]] = []
 _open: dict[int, dict[str, Slot]] = {}  # By the owner's id.
 # A stand-in that somebody has stored serves again when its slot is next covered.
-_stand_ins: weakref.WeakValueDictionary[tuple[int, str], StandIn] = weakref.WeakValueDictionary()
+# These references have no callbacks, in which an interrupt would be lost.
+_stand_ins: dict[tuple[int, str], weakref.ref[StandIn]] = {}
+_PRUNE_AT = 1000
 _serial_numbers = itertools.count()
 
 
@@ -65,10 +67,14 @@ class Slot:
     def open(self) -> Slot:
         """Put the stand-in in place. Returns the slot that it belongs to."""
         key = (id(self.owner), self.name)
-        stand_in = _stand_ins.get(key)
+        stand_in = _stand_ins[key]() if key in _stand_ins else None
         was_put_back = stand_in is self.original  # By code that saved it during an earlier cover.
         if stand_in is None or not (was_put_back or slot_of(stand_in).original is self.original):
-            stand_in = _stand_ins[key] = StandIn(self)
+            if len(_stand_ins) >= _PRUNE_AT:
+                for dead in [each for each, reference in _stand_ins.items() if reference() is None]:
+                    del _stand_ins[dead]
+            stand_in = StandIn(self)
+            _stand_ins[key] = weakref.ref(stand_in)
         slot = _open.setdefault(id(self.owner), {})[self.name] = slot_of(stand_in)
         slot.before = slot.original if was_put_back else self.before
         slot.write(stand_in)
@@ -208,10 +214,8 @@ class Cover:
     def patch(self) -> None:
         with lock:
             if self.slot is None:
-                kind = (
-                    _MathSlot if self.owner is MATH else Slot if isinstance(self.owner, dict) else _MethodSlot
-                )
-                self.slot = open_slots(self.owner).get(self.name) or kind(self.owner, self.name).open()
+                slot = open_slots(self.owner).get(self.name)
+                self.slot = slot or new_slot(self.owner, self.name).open()
                 self.slot.covers += (self,)
 
     def revert(self) -> None:
@@ -226,6 +230,12 @@ class Cover:
 
     def __exit__(self, *error: object) -> None:
         self.revert()
+
+
+def new_slot(owner: Owner, name: str) -> Slot:
+    if owner is MATH:
+        return _MathSlot(owner, name)
+    return Slot(owner, name) if isinstance(owner, dict) else _MethodSlot(owner, name)
 
 
 def open_slots(owner: object) -> dict[str, Slot]:
@@ -262,32 +272,6 @@ def _drop(is_stale: Callable[[Cover], bool]) -> None:
                 cover.revert()
             if not slot.covers:
                 slot.close()
-
-
-class Covering:
-    """Takes the place of a module or class in code that patches it by assignment, and later restores it."""
-
-    def __init__(self, target: ModuleType | type) -> None:
-        vars(self).update(_target=target, _owner=target if isinstance(target, type) else vars(target))
-
-    def __getattr__(self, name: str) -> Any:
-        return seen(getattr(self._target, name))
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        assign(self._owner, name, value)
-
-
-def assign(owner: Owner, name: str, value: Any) -> None:
-    """Cover a slot for this thread, or take that cover off if the value is what it hides."""
-    slot = open_slots(owner).get(name)
-    cover = slot and slot.own_cover()
-    if slot and cover:
-        below = [
-            each.replacement for each in slot.covers if each.viewer is cover.viewer and each is not cover
-        ]
-        if value is (below[-1] if below else seen(slot.original)):
-            return cover.revert()
-    return Cover(owner, name, value).patch()
 
 
 forks.after_fork.append(lambda: _drop(lambda cover: cover.viewer is not own.viewer))

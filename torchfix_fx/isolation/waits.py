@@ -10,10 +10,11 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import FrameType
-from typing import Any
 
 from torchfix_fx import events
+from torchfix_fx.editing.hooks import Steps
 from torchfix_fx.hook import thread_id
 from torchfix_fx.isolation import forks, frames, threads
 from torchfix_fx.log import warn_once
@@ -21,7 +22,8 @@ from torchfix_fx.log import warn_once
 PATIENCE_SECONDS = 8.0  # With a thread that stands still.
 OWN_CODE_SECONDS = 30.0  # With one that only moves outside torch, as it also would if it polled for us.
 CAP_SECONDS = 600.0  # With any.
-POLL_SECONDS = 0.05
+POLL_SECONDS = 0.005
+LOOK_SECONDS = 0.1  # Between looks at how the other thread is getting on.
 
 
 class Lock:
@@ -45,22 +47,20 @@ class CompileLock(Lock):
 
 
 @contextmanager
-def turn(
-    lock: Lock, purpose: str, needless: Callable[[], bool] | None = None, **options: Any
-) -> Iterator[None]:
+def turn(lock: Lock, purpose: str, needless: Callable[[], bool] | None = None) -> Iterator[None]:
     """Hold the lock for the block, unless the wait for it gives up or becomes needless."""
     if lock.raw._is_owned():
         yield
         return
 
-    def attempt(seconds: float) -> bool:
-        return bool(needless and needless()) or lock.raw.acquire(timeout=seconds)
+    def is_over() -> bool:
+        return lock.raw._is_owned() or (needless is not None and needless())
 
     # An interrupt can land between any two steps, so the lock itself is asked whether it was taken.
     try:
         try:
             if not lock.raw.acquire(blocking=False):
-                wait(attempt, lock.holder, purpose, **options)
+                wait(is_over, lock.holder, purpose, pause=partial(lock.raw.acquire, True))
             if lock.raw._is_owned():
                 lock.last_holder = thread_id()
             yield
@@ -70,36 +70,50 @@ def turn(
         _release(lock)
 
 
+def taking_turns(purpose: str) -> Callable[[], Steps]:
+    """A hook that lets one thread at a time into the functions that it surrounds."""
+    lock = Lock()
+
+    def take_turns() -> Steps:
+        with turn(lock, purpose):
+            yield
+
+    return take_turns
+
+
 def _release(lock: Lock) -> None:
     if lock.raw._is_owned():
         lock.raw.release()
 
 
 def wait(
-    attempt: Callable[[float], bool], holder: Callable[[], int], purpose: str, insist: bool = False
+    is_over: Callable[[], bool],
+    holder: Callable[[], int],
+    purpose: str,
+    pause: Callable[[float], object] = time.sleep,
+    insist: bool = False,
 ) -> None:
-    """Call `attempt(seconds)` until it succeeds. With `insist`, a stuck holder is named, and only the cap holds."""
-    if attempt(0):
+    """Wait for the holder until `is_over()`. With `insist`, a stuck holder is only named, up to the cap."""
+    if is_over():
         return
     progress, gave_up = _Progress(), False
     events.emit("wait-began", holder=holder(), purpose=purpose)
     try:
-        while not attempt(POLL_SECONDS):
-            if progress.is_stuck(holder()):
+        while not gave_up and not is_over():
+            pause(POLL_SECONDS)
+            if progress.is_stuck(thread := holder()):
                 gave_up = not insist or progress.is_capped()
                 verb = "stopped waiting" if gave_up else "still waiting"
                 warn_once(
-                    f"{verb} for another thread, {frames.name_of(holder())}, which is stuck in {purpose}."
+                    f"{verb} for another thread, {frames.name_of(thread)!r}, which is stuck in {purpose}."
                 )
-                if gave_up:
-                    return
     finally:
         events.emit("wait-ended", gave_up=gave_up)
 
 
 class _Progress:
     def __init__(self) -> None:
-        self.began = self.moved = self.moved_in_torch = time.monotonic()
+        self.began = self.looked = self.moved = self.moved_in_torch = time.monotonic()
         self.position: object = None
         self.position_in_torch: object = None
 
@@ -107,7 +121,9 @@ class _Progress:
         return time.monotonic() - self.began > CAP_SECONDS
 
     def is_stuck(self, thread: int) -> bool:
-        stack, now = _stack_of_worker(thread), time.monotonic()
+        if (now := time.monotonic()) < self.looked + LOOK_SECONDS:
+            return False
+        stack, self.looked = stack_of_worker(thread), now
         position = [(frame.f_code, frame.f_lasti) for frame in stack]
         if position != self.position:
             self.position, self.moved = position, now
@@ -117,7 +133,7 @@ class _Progress:
         return still > PATIENCE_SECONDS or outside > OWN_CODE_SECONDS or self.is_capped()
 
 
-def _stack_of_worker(thread: int) -> list[FrameType]:
+def stack_of_worker(thread: int) -> list[FrameType]:
     """A thread that is queued behind a compile gets on as that compile does."""
     stacks = frames.stacks()
     stack = stacks.get(thread, [])

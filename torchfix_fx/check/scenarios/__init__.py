@@ -4,6 +4,29 @@ They are the one source for the tests, `torchfix-fx check` and the support table
 """
 
 from torchfix_fx.check.harness import SCENARIOS
-from torchfix_fx.check.scenarios import capture, compiling, config, gpu, harmless, limits, tracing
+from torchfix_fx.check.scenarios import (
+    capture,
+    compiling,
+    config,
+    gpu,
+    harmless,
+    limits,
+    loading,
+    serving,
+    tracing,
+    unseen,
+)
 
-__all__ = ["SCENARIOS", "capture", "compiling", "config", "gpu", "harmless", "limits", "tracing"]
+__all__ = [
+    "SCENARIOS",
+    "capture",
+    "compiling",
+    "config",
+    "gpu",
+    "harmless",
+    "limits",
+    "loading",
+    "serving",
+    "tracing",
+    "unseen",
+]

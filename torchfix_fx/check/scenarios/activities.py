@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
@@ -98,3 +102,21 @@ def aot_backend(bw_compiler: Any) -> Any:
     from torch._dynamo.backends.common import aot_autograd
 
     return aot_autograd(fw_compiler=lambda graph, inputs: graph.forward, bw_compiler=bw_compiler)
+
+
+@contextmanager
+def pausing_at(
+    pause: Pause, is_the_place: Callable[[FrameType], object], event: str = "call"
+) -> Iterator[None]:
+    """Pause this thread at the first call, or return, of a frame that passes the test."""
+
+    def watch(frame: FrameType, happened: str, _: object) -> None:
+        if happened == event and is_the_place(frame):
+            sys.setprofile(None)
+            pause()
+
+    try:
+        sys.setprofile(watch)
+        yield
+    finally:
+        sys.setprofile(None)

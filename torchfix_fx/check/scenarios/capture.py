@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import io
 import math
-import sys
 import threading
 from typing import Any
 
@@ -28,6 +27,8 @@ from torchfix_fx.check.harness import (
 )
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import Pausing, X
+
+GROUP = "capture"
 
 
 def _beside_other_decompositions(body: Any) -> None:
@@ -126,15 +127,11 @@ def export_finishes_during_compile() -> None:
 @scenario("dispatch-cache")
 def operator_met_by_two_traces_at_once() -> None:
     def trace(pause: Pause) -> None:
-        def hold(frame: Any, event: str, _: Any) -> None:
-            names = frame.f_locals if event == "call" else {}
-            if names.get("self") is torch.ops.aten.erfc.default and "key" in names:  # A cache miss.
-                sys.setprofile(None)
-                pause()
+        def is_cache_miss(frame: Any) -> bool:
+            return frame.f_locals.get("self") is torch.ops.aten.erfc.default and "key" in frame.f_locals
 
-        sys.setprofile(hold)
-        traced = make_fx(lambda x: x.erfc(), tracing_mode="symbolic")(X)
-        sys.setprofile(None)
+        with activities.pausing_at(pause, is_cache_miss):
+            traced = make_fx(lambda x: x.erfc(), tracing_mode="symbolic")(X)
         expect_close(traced(X), X.erfc())
 
     with beside(trace):
@@ -245,7 +242,7 @@ def no_recompile_after_strict_export() -> None:
     call()
 
 
-@scenario("export-own-code")
+@scenario("export-own-code", "export-keeps-caches")
 def strict_export_of_a_compiled_class() -> None:
     def export() -> Any:
         return torch.export.export(model, (X,), strict=True).graph_module.code
@@ -300,13 +297,8 @@ def captures_during_run_decompositions() -> None:
 @scenario("dispatch-cache")
 def new_operator_while_export_begins() -> None:
     def export(pause: Pause) -> None:
-        def watch(frame: Any, event: str, _: object) -> None:
-            if event == "call" and frame.f_code.co_name == "_uncache_dispatch":
-                sys.setprofile(None)
-                pause()
-
-        sys.setprofile(watch)
-        activities.export(bool)
+        with activities.pausing_at(pause, lambda frame: frame.f_code.co_name == "_uncache_dispatch"):
+            activities.export(bool)
 
     make_fx(lambda x: x.sin(), tracing_mode="symbolic")(X)
     with beside(export):

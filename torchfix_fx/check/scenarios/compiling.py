@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import os
 import random
@@ -29,6 +30,8 @@ from torchfix_fx.check.harness import (
 )
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import X
+
+GROUP = "compiling"
 
 
 def first_calls_together(function: Any, x: Any, count: int, inner: str = "eager", **options: Any) -> Any:
@@ -66,12 +69,15 @@ def shared_compile_dies_with_what_it_guards() -> None:
         return x * kinds[0].factor
 
     kinds: list[Any] = [type("Kind", (), {"factor": 2})]
-    first_calls_together(apply_kind, X, 3)
+    compiled, backend = first_calls_together(apply_kind, X, 12)
     kinds.clear()
     gc.collect()
     entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(apply_kind.__code__)
-    alive = {type(getattr(entry, "guard_manager", None)).__name__ for entry in entries}
-    expect(len(alive) <= 1, "some copies of the entry outlived the class whose address they test")
+    alive = [entry for entry in entries if entry.code is not None]
+    expect(not alive, f"{len(alive)} entries outlived the class whose address they test")
+    kinds.append(type("Kind", (), {"factor": 3}))
+    expect_close(compiled(X), X * 3)
+    backend.expect(compiles=2, runs=13)  # The dead entries have not used up the recompile limit.
 
 
 @scenario("compile-once")
@@ -237,8 +243,28 @@ def settings_survive_a_compile() -> None:
     expect(torch.backends.cuda.matmul.allow_tf32, "allow_tf32 went back")
 
 
+@scenario("unseeded-streams")
+def unseeded_draws_survive_a_compile() -> None:
+    with beside(activities.compile_aot):
+        drawn = torch.rand(8)
+    expect(not torch.equal(torch.rand(8), drawn), "torch.rand repeated itself")
+
+
+@scenario("seed-watch")
+def seeding_brings_the_rewind_back() -> None:
+    def repeats() -> bool:
+        with beside(activities.compile_backend):
+            drawn = torch.rand(8)
+        return bool(torch.equal(torch.rand(8), drawn))
+
+    expect(not repeats(), "an unseeded torch.rand repeated itself")
+    torch.default_generator.manual_seed(5)
+    expect(repeats(), "a seeded stream is not treated as on stock torch")
+
+
 @scenario("random-streams")
 def torch_draws_survive_a_compile() -> None:
+    torch.manual_seed(0)
     with beside(activities.compile_aot):
         drawn = torch.rand(8)
     expect(not torch.equal(torch.rand(8), drawn), "torch.rand repeated itself")
@@ -251,20 +277,28 @@ def python_draws_survive_a_compile() -> None:
     expect(drawn not in [random.random() for _ in range(100)], "random.random repeated itself")
 
 
+def _expect_child_to_run(work: Pause) -> None:
+    needs(hasattr(os, "fork"), "os.fork")
+    if (child := os.fork()) == 0:
+        try:
+            signal.alarm(10)
+            work()
+            os._exit(0)
+        finally:
+            os._exit(2)
+    code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    expect(code == 0, "the child hung" if code == -signal.SIGALRM else f"the child failed with status {code}")
+
+
 @scenario("fork-child")
 def child_forked_during_compile() -> None:
-    needs(hasattr(os, "fork"), "os.fork")
+    def work() -> None:
+        checked_call()()
+        activities.symbolic_trace(bool)
+        expect(not torch.is_anomaly_enabled(), "anomaly detection stays on")
+
     with beside(activities.compile_aot):
-        if (child := os.fork()) == 0:
-            try:
-                signal.alarm(6)
-                checked_call()()
-                activities.symbolic_trace(bool)
-                os._exit(int(torch.is_anomaly_enabled()))
-            finally:
-                os._exit(2)
-        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    expect(code == 0, "the child hung" if code == -signal.SIGALRM else f"the child failed with status {code}")
+        _expect_child_to_run(work)
 
 
 @scenario("import-order", fresh=True)
@@ -282,7 +316,7 @@ def first_imports_in_opposite_orders() -> None:
 
     with beside(import_dynamo):
         other = Task(import_module, "torch._inductor.compile_fx")
-        other.wait_until_inside("acquire")
+        other.wait_until_inside("acquire", "_start")
     other.result()
     warm_call()
 
@@ -296,8 +330,49 @@ def compile_after_the_first_compiler_ends() -> None:
 
 @scenario("switch-interval")
 def gil_is_shared_during_compile() -> None:
-    before = sys.getswitchinterval()
+    needs(getattr(sys, "_is_gil_enabled", lambda: True)(), "GIL")
+    before, seen = sys.getswitchinterval(), list[float]()
+    activities.compile_backend(lambda: seen.append(sys.getswitchinterval()))
+    expect(seen == [before], "the switch interval changed with one thread at work")
     with beside(activities.compile_backend):
         during = sys.getswitchinterval()
-    expect(sys.getswitchinterval() == before, "the switch interval was not restored")
     expect(during < 0.001, f"other threads wait {during} s for the GIL after each torch call")
+    expect(sys.getswitchinterval() == before, "the switch interval was not restored")
+    with beside(activities.compile_backend):
+        sys.setswitchinterval(0.02)
+    expect(sys.getswitchinterval() > 0.019, "the program's own switch interval was undone")
+
+
+@scenario("second-thread")
+def second_thread_arrives_during_the_first_compile() -> None:
+    compiled, backend = first_calls_together(lambda x: x.cos(), X, 2, fullgraph=True)
+    expect_close(compiled(X), X.cos())
+    backend.expect(compiles=1, runs=3)
+
+
+@scenario("unseen-by-dynamo")
+def compiled_code_assigns_tf32_during_a_compile() -> None:
+    def assign(x: Any) -> Any:
+        torch.backends.cuda.matmul.allow_tf32 = False
+        return x * 2
+
+    call = warm_call(assign, fullgraph=True)
+    with beside(activities.compile_backend):
+        torch.set_default_dtype(torch.float64)
+    expect(torch.get_default_dtype() == torch.float64, "the default dtype went back")
+    torch.set_default_dtype(torch.float32)
+    call()
+
+
+@scenario("fork-child")
+def child_forked_inside_a_cached_property() -> None:
+    class Slow:
+        def __init__(self, pause: Pause) -> None:
+            self.pause = pause
+
+        @functools.cached_property
+        def value(self) -> object:
+            return self.pause()
+
+    with beside(lambda pause: activities.compile_backend(lambda: Slow(pause).value)):
+        _expect_child_to_run(lambda: (Slow(bool).value, checked_call()()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -21,6 +22,8 @@ from torchfix_fx.check.harness import (
 )
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import X
+
+GROUP = "config"
 
 
 def _limit() -> int:
@@ -97,7 +100,7 @@ def main_thread_setting_reaches_workers() -> None:
     backend.expect(compiles=12, runs=12)
 
 
-@scenario("config-from-main")
+@scenario("config-from-main", "config-patch")
 def own_setting_wins() -> None:
     def assign(pause: Pause) -> None:
         torch._dynamo.config.cache_size_limit = 32
@@ -108,11 +111,15 @@ def own_setting_wins() -> None:
     with beside(assign):
         expect(_limit() == Task(_limit).result() == 64, "other threads don't see the main thread's 64")
         torch._dynamo.config.cache_size_limit = 128
-        with torch._dynamo.config.patch(cache_size_limit=2):
-            expect(Task(_limit).result() == 128, "a block on the main thread reached a worker")
+        with ThreadPoolExecutor(1) as older:
+            older.submit(_limit).result(WAIT_SECONDS)
+            with torch._dynamo.config.patch(cache_size_limit=2):
+                expect(older.submit(_limit).result(WAIT_SECONDS) == 128, "a block reached an older thread")
+                inherits = torch.__version__ < "2.12" or getattr(sys.flags, "thread_inherit_context", False)
+                expect(Task(_limit).result() == (2 if inherits else 128), "a new thread differs from stock's")
 
 
-@scenario("config-from-main")
+@scenario("config-from-main", "config-patch")
 def cache_keys_follow_the_settings_in_force() -> None:
     from torch._inductor import config
 
@@ -128,7 +135,7 @@ def cache_keys_follow_the_settings_in_force() -> None:
         expect(pool.submit(key).result(WAIT_SECONDS) == key() == inside, "the worker's key is stale")
 
 
-@scenario("config-from-main", fresh=True)
+@scenario("config-from-main", "config-patch", fresh=True)
 def inductor_on_a_worker_uses_main_thread_settings() -> None:
     from torch._inductor import config
 
@@ -137,8 +144,10 @@ def inductor_on_a_worker_uses_main_thread_settings() -> None:
 
     graphs: list[Any] = []
     config.post_grad_custom_post_pass = note_graph
-    with config.patch(post_grad_custom_post_pass=None):
-        expect_close(Task(torch.compile(lambda x: x.sin() + 2), X).result(300), X.sin() + 2)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(bool).result(WAIT_SECONDS)  # Its thread is now older than the block.
+        with config.patch(post_grad_custom_post_pass=None):
+            expect_close(pool.submit(torch.compile(lambda x: x.sin() + 2), X).result(300), X.sin() + 2)
     expect(len(graphs) == 1, "the worker's compile didn't run the pass that the main thread had set")
 
 
@@ -148,6 +157,21 @@ def inductor_pools_see_the_compile_options() -> None:
 
     needs(torch.__version__ < "2.12", "shared settings for the pools to have seen")
     config.compile_threads = 2
+    async_compile.AsyncCompile.pool().submit(bool).result(WAIT_SECONDS)  # Older than the block.
     with config.patch(max_autotune=True):
         seen = async_compile.AsyncCompile.pool().submit(lambda: config.max_autotune).result(WAIT_SECONDS)
     expect(seen, "Inductor's pool missed the compile's options")
+
+
+@scenario("config-in-pools")
+def inductor_pools_keep_to_their_compile() -> None:
+    from torch._inductor import async_compile, compile_fx, config  # noqa: F401
+
+    def autotune(pause: Pause) -> None:
+        with config.patch(max_autotune=True):
+            pause()
+
+    config.compile_threads = 2
+    with beside(autotune):
+        seen = async_compile.AsyncCompile.pool().submit(lambda: config.max_autotune).result(WAIT_SECONDS)
+    expect(not seen, "Inductor's pool built a kernel with another compile's options")

@@ -21,6 +21,8 @@ from torchfix_fx.check.harness import (
 )
 from torchfix_fx.check.scenarios import activities
 
+GROUP = "gpu"
+
 UNPATCHED = not torch.__version__.startswith("2.11.")
 graphs_scenario = scenario("cuda-graphs", gpu=True, limit=UNPATCHED)
 

@@ -20,12 +20,15 @@ from torchfix_fx.check.harness import (
     expect,
     expect_close,
     expect_error,
+    idle_thread,
     needs,
     scenario,
     warm_call,
 )
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import Pausing, X, node_kinds
+
+GROUP = "harmless"
 
 
 @scenario()
@@ -136,7 +139,7 @@ def _seeded_draws_are_unmoved() -> None:
     def noisy(x: Any) -> Any:
         return x + torch.rand(4)
 
-    Task(threading.Event().wait, 600).wait_until_inside("wait")
+    idle_thread()
     backend = Backend("aot_eager", on_compile=lambda: (torch.rand(3), random.random()))
     expect(draws(torch.compile(noisy, backend=backend)) == draws(noisy), "the compile moved a seeded stream")
     backend.expect(compiles=1, runs=1)
@@ -186,16 +189,21 @@ def warm_call_does_not_wait_for_a_compile() -> None:
 @scenario()
 def fullgraph_limit_still_raises() -> None:
     compiled = torch.compile(lambda x: x + 1, backend="eager", dynamic=False, fullgraph=True)
-    with beside(lambda pause: pause()), expect_error(Exception):
-        for size in range(2, 12):
-            compiled(torch.ones(size))
+    Task(warm_call).result()
+    warm_call(lambda x: x.cos())
+    for size in range(2, 10):
+        expect_close(compiled(torch.ones(size)), torch.full((size,), 2.0))
+    errors = torch._dynamo.exc
+    with expect_error(getattr(errors, "FailOnRecompileLimitHit", errors.Unsupported)):
+        compiled(torch.ones(10))
 
 
 @scenario()
 def fullgraph_without_frames_still_raises() -> None:
     needs(torch.__version__ >= "2.13", "error for a fullgraph call that compiles nothing")
     compiled = torch.compile(lambda x: x + 1, backend="eager", fullgraph=True)
-    with beside(lambda pause: pause()), expect_error(RuntimeError, "found no compiled frames"):
+    Task(warm_call).result()
+    with expect_error(RuntimeError, "found no compiled frames"):
         activities.dispatch_mode(lambda: compiled(X))
 
 
@@ -207,3 +215,26 @@ def reset_forgets_compiled_code() -> None:
         expect_close(compiled(X), X + 1)
         torch._dynamo.reset()
     backend.expect(compiles=2, runs=2)
+
+
+@scenario()
+def seeded_streams_beside_a_busy_thread() -> None:
+    def spin() -> None:
+        while not done.wait(0.001):
+            X.sin()
+
+    done = threading.Event()
+    busy = Task(spin)
+    _seeded_draws_are_unmoved()
+    done.set()
+    busy.result()
+
+
+@scenario()
+def saved_stream_replays_beside_a_busy_thread() -> None:
+    state = torch.get_rng_state()
+    expected = torch.rand(4)
+    torch.set_rng_state(state)
+    with beside(lambda pause: pause()) as finish:
+        activities.compile_backend(lambda: (torch.rand(3), finish()))
+    expect_close(torch.rand(4), expected)

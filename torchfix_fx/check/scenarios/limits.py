@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import argparse
 import inspect
+import io
 import warnings
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from torchfix_fx.check.harness import (
     Backend,
@@ -22,6 +25,8 @@ from torchfix_fx.check.harness import (
 )
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import X
+
+GROUP = "limits"
 
 
 @scenario(limit=True)
@@ -109,6 +114,115 @@ def warning_filter_added_during_compile() -> None:
 
 @scenario(limit=True)
 def draws_repeat_without_random_streams() -> None:
+    torch.manual_seed(0)
     with beside(activities.compile_backend):
         drawn = torch.rand(8)
     expect(not torch.equal(torch.rand(8), drawn), "torch.rand repeated itself")
+
+
+@scenario(limit=True)
+def default_dtype_reaches_served_code() -> None:
+    def load(pause: Pause) -> None:
+        torch.set_default_dtype(torch.bfloat16)  # As from_pretrained(dtype=...) does while it builds a model.
+        pause()
+        torch.set_default_dtype(torch.float32)
+
+    with beside(load):
+        expect((torch.arange(4) / 7).dtype == torch.float32, "served code computed in bfloat16")
+
+
+@scenario(limit=True)
+def checkpointed_dropout_beside_other_draws() -> None:
+    def train(pause: Pause) -> None:
+        def layer(x: Any) -> Any:
+            pause()
+            return torch.nn.functional.dropout(x.clone(), 0.5)
+
+        x = torch.ones(256, requires_grad=True)
+        y = checkpoint(layer, x, use_reentrant=False)
+        y.sum().backward()
+        expect(torch.equal(x.grad, y.detach()), "the gradient is that of another mask")
+
+    with beside(train):
+        torch.rand(8)
+
+
+@scenario(limit=True)
+def seeded_trials_share_one_stream() -> None:
+    def trial(pause: Pause, seed: int = 1) -> Any:
+        torch.manual_seed(seed)
+        pause()
+        return torch.rand(4)
+
+    alone = trial(bool)
+    with beside(trial) as finish:
+        trial(bool, seed=2)
+        expect_close(finish(), alone)
+
+
+@scenario(limit=True)
+def functional_call_on_a_shared_module() -> None:
+    def call_with_zeros(pause: Pause) -> None:
+        model = activities.Pausing(pause, layer)
+        torch.func.functional_call(model, {"layer.weight": torch.zeros(4, 4)}, (X,))
+
+    layer = torch.nn.Linear(4, 4)
+    expected = layer(X)
+    with beside(call_with_zeros):
+        expect_close(layer(X), expected)
+
+
+@scenario(limit=True)
+def crossed_attention_backends() -> None:
+    def attend(pause: Pause) -> None:
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            pause()
+
+    with beside(attend) as finish:
+        attend(finish)
+    expect(torch.backends.cuda.flash_sdp_enabled(), "flash attention stays off")
+
+
+@scenario(limit=True)
+def crossed_forward_mode_derivatives() -> None:
+    def derive(pause: Pause) -> None:
+        _, slope = torch.func.jvp(lambda x: (pause(), x.sin())[1], (X,), (torch.ones(4),))
+        expect_close(slope, X.cos())
+
+    with beside(derive) as finish:
+        derive(finish)
+
+
+@scenario(limit=True)
+def crossed_safe_globals() -> None:
+    def load(pause: Pause) -> None:
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            pause()
+            torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
+
+    saved = io.BytesIO()
+    torch.save(argparse.Namespace(), saved)
+    with beside(load) as finish:
+        load(finish)
+
+
+@scenario(limit=True)
+def compiled_autograd_takes_other_backward_passes() -> None:
+    from torch._dynamo import compiled_autograd
+
+    def learn(pause: Pause) -> None:
+        enable = getattr(compiled_autograd, "_enable", None) or compiled_autograd.enable
+        with enable(lambda graph: (graphs.append(graph), graph)[1]):
+            pause()
+
+    graphs: list[Any] = []
+    with beside(learn):
+        X.clone().requires_grad_().exp().sum().backward()
+    expect(not graphs, "an eager thread's backward was compiled")
+
+
+@scenario(limit=True)
+def setting_made_on_a_loader_thread() -> None:
+    Task(setattr, torch._dynamo.config, "cache_size_limit", 64).result()
+    seen = Task(lambda: torch._dynamo.config.cache_size_limit).result()
+    expect(seen == 64, f"a later thread has a limit of {seen}")

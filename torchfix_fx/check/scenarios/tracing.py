@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import pickle
+import sys
 import threading
 from functools import partial
 from math import sqrt
@@ -15,17 +17,22 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torchfix_fx.check.harness import (
     Backend,
     Pause,
+    Task,
     beside,
     checked_call,
     expect,
     expect_close,
+    expect_error,
     in_parallel,
-    needs,
+    library,
     scenario,
+    wait,
     warm_call,
 )
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import X, node_kinds
+
+GROUP = "tracing"
 
 
 @torch.fx.wrap
@@ -46,7 +53,7 @@ def _warm_call_beside(work: Any) -> None:
         call()
 
 
-@scenario("fx-tracing-flag")
+@scenario("fx-tracing-flag", "fx-hooks")
 def compiled_call_during_trace() -> None:
     _warm_call_beside(activities.symbolic_trace)
 
@@ -76,7 +83,7 @@ def compiled_call_during_backward_compile() -> None:
     _warm_call_beside(first_backward)
 
 
-@scenario("fx-tracing-flag")
+@scenario("fx-tracing-flag", "fx-hooks")
 def compiled_call_with_nested_trace_check_off() -> None:
     torch._dynamo.config.error_on_nested_fx_trace = False
     _warm_call_beside(activities.symbolic_trace)
@@ -228,10 +235,7 @@ def workers_trace_and_run() -> None:
 
 @scenario("transformers-flex-cache", fresh=True)
 def transformers_builds_flex_attention_once() -> None:
-    from importlib import import_module, util
-
-    needs(util.find_spec("transformers"), "transformers")
-    wrapper = import_module("transformers.integrations.flex_attention").WrappedFlexAttention
+    wrapper = library("transformers.integrations.flex_attention").WrappedFlexAttention
     stock_compile, entered, builds = torch.compile, threading.Semaphore(0), list[None]()
 
     def slow_compile(*args: Any, **kwargs: Any) -> Any:
@@ -242,3 +246,55 @@ def transformers_builds_flex_attention_once() -> None:
     torch.compile = slow_compile
     functions = in_parallel(lambda _: wrapper(False)(), 4)
     expect(len(builds) == 1 and len(set(functions)) == 1, f"built {len(builds)} times")
+
+
+@scenario("graph-unpickling")
+def unpickling_during_unpickling() -> None:
+    def load(saved: bytes, pause: Pause) -> Any:
+        with activities.pausing_at(pause, lambda frame: frame.f_code.co_name == "trace"):
+            return pickle.loads(saved)
+
+    add, multiply = (
+        pickle.dumps(torch.fx.symbolic_trace(each)) for each in (lambda x: x + 1, lambda x: x * 9)
+    )
+    with beside(partial(load, add)) as finish:
+        expect_close(load(multiply, bool)(X), X * 9)
+        expect_close(finish()(X), X + 1)
+
+
+@scenario("graph-code")
+def code_generated_twice_at_once() -> None:
+    def generate(pause: Pause) -> str:
+        with activities.pausing_at(pause, lambda frame: frame.f_code.co_name == "_python_code"):
+            return str(graph.python_code("self").src)
+
+    graph = torch.fx.symbolic_trace(lambda x: torch.where(x > 0, x, -1.0).sin()).graph
+    list(graph.nodes)[1].name = "not a name"  # Only generated code has a valid one for it.
+    alone, first_has_ended = generate(bool), threading.Event()
+    with beside(generate):
+        second = Task(generate, partial(wait, first_has_ended))
+        second.wait_until_inside("wait")
+    first_has_ended.set()
+    expect(second.result() == alone, "the code has names from outside its own namespace")
+
+
+@scenario("fx-hooks")
+def interrupt_in_a_traces_cleanup() -> None:
+    def interrupt(frame: Any, event: str, _: object) -> None:
+        if vars(torch.nn.Module)["__getattr__"] is not before["__getattr__"]:
+            hooked.set()
+        elif hooked.is_set():
+            sys.setprofile(None)
+            raise KeyboardInterrupt
+
+    model, before, hooked = (
+        torch.nn.Sequential(torch.nn.Linear(4, 4)),
+        dict(vars(torch.nn.Module)),
+        threading.Event(),
+    )
+    expected = model(X)
+    with expect_error(KeyboardInterrupt):
+        sys.setprofile(interrupt)
+        torch.fx.symbolic_trace(model)
+    expect(dict(vars(torch.nn.Module)) == before and fx.CURRENT_PATCHER is None, "the trace's hooks stay")
+    expect_close(model(X), expected)

@@ -9,37 +9,42 @@ import time
 
 
 class Clocks:
-    """The CPU time of the other threads, leaving out Inductor's helpers."""
+    """The CPU time of the other threads, leaving out Inductor's helpers and ours."""
 
     def __init__(self) -> None:
-        self.times = {native_id: _cpu_time(native_id) for native_id in _other_threads()}
+        self.times = {thread: _cpu_time(thread) for thread in _other_threads()}
 
-    def have_moved(self) -> bool:
-        return any(
-            before is None or _cpu_time(native_id) != before for native_id, before in self.times.items()
-        )
+    def moved(self) -> list[threading.Thread]:
+        """The threads that have run since."""
+        return [
+            thread for thread, before in self.times.items() if before is None or _cpu_time(thread) != before
+        ]
 
 
-def _other_threads() -> list[int]:
+def _other_threads() -> list[threading.Thread]:
     inductor = sys.modules.get("torch._inductor.async_compile")
     pool = getattr(getattr(inductor, "AsyncCompile", None), "pool", None)
     helpers = pool()._threads if pool and pool.cache_info().currsize else ()
-    others = [
+    return [
         thread
         for thread in threading.enumerate()
         if thread not in (threading.current_thread(), *helpers)
+        and not thread.name.startswith("torchfix-fx")
         and not isinstance(thread, threading._DummyThread)
         and not getattr(getattr(thread, "_target", None), "__module__", "").startswith("torch._inductor")
     ]
-    # After a fork, Python may still report the parent's id for the main thread.
-    ids = [os.getpid() if thread is threading.main_thread() else thread.native_id for thread in others]
-    return [native_id for native_id in ids if native_id]
 
 
-def _cpu_time(native_id: int) -> int | None:
+def _cpu_time(thread: threading.Thread) -> int | None:
     """None if it can't be known, or the thread has ended."""
+    # After a fork, Python may still report the parent's id for the main thread.
+    native_id = os.getpid() if thread is threading.main_thread() else thread.native_id
     try:
-        return time.clock_gettime_ns(_linux_clock_of(native_id)) if sys.platform == "linux" else None
+        return (
+            time.clock_gettime_ns(_linux_clock_of(native_id))
+            if native_id and sys.platform == "linux"
+            else None
+        )
     except OSError:
         return None
 

@@ -1,0 +1,39 @@
+"""Registers Inductor's patterns once, however many threads call it directly.
+
+Symptom: "Duplicate pattern" and the like, when threads hand their first graphs to Inductor together.
+Cause: each pass's lazy_init is cached but not locked. Only Dynamo's compile lock keeps threads apart.
+Upstream: no report known.
+Remove: when it is locked.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torchfix_fx.editing.declaration import Target
+from torchfix_fx.editing.edits import Edits
+from torchfix_fx.isolation import waits
+
+MODULE = "torch._inductor.pattern_matcher"
+EFFECTS = ["Puts a lock around the lazy_init function of each of Inductor's passes, as it is defined."]
+
+
+def apply(edits: Edits) -> None:
+    matcher, lock = sys.modules[MODULE], waits.Lock()
+    stock_decorator = matcher.init_once_fakemode
+
+    @edits.replace(matcher, "init_once_fakemode")
+    def init_once_fakemode(fn: Callable[..., object]) -> Callable[..., object]:
+        cached = stock_decorator(fn)
+
+        @functools.wraps(cached)
+        def lazy_init(*args: Any, **kwargs: Any) -> object:
+            with waits.turn(lock, "registering Inductor's patterns"):
+                return cached(*args, **kwargs)
+
+        vars(lazy_init).update(cache_clear=cached.cache_clear, cache_info=cached.cache_info)
+        return lazy_init
+
+
+TARGETS = [Target(f"{MODULE}:init_once_fakemode", "fn")]

@@ -1,0 +1,29 @@
+"""Lets threads that call Inductor directly take turns at lowering and at generating code.
+
+Symptom: assertions about layouts or devices in one compile, or in every later one, after two overlapped.
+Cause: those steps set class attributes, such as FlexibleLayout.allow_indexing, and restore them.
+Upstream: no report known.
+Remove: when that state is per thread.
+
+Both steps are pure Python, so threads gained nothing by overlapping there. Kernels still build in parallel.
+"""
+
+import sys
+
+from torchfix_fx.editing.declaration import Target
+from torchfix_fx.editing.edits import Edits
+from torchfix_fx.isolation import waits
+
+MODULE = "torch._inductor.graph"
+
+
+def apply(edits: Edits) -> None:
+    lowering, take_turns = sys.modules[MODULE].GraphLowering, waits.taking_turns("Inductor's lowering")
+    edits.surround(lowering.run)(take_turns)
+    edits.surround(lowering.codegen)(take_turns)
+
+
+TARGETS = [
+    Target(f"{MODULE}:GraphLowering.run", "self, args"),
+    Target(f"{MODULE}:GraphLowering.codegen", "self"),
+]

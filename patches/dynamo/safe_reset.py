@@ -1,0 +1,103 @@
+"""Lets a thread call torch.compiler.reset() while others are inside compiled calls.
+
+Symptom: a segmentation fault or a corrupt heap when one thread resets while another serves.
+Cause: the reset frees cache entries that C++ is using on other threads.
+Upstream: fixed in torch 2.16.
+Remove: with support for torch 2.15.
+
+If another thread is inside a call, the entries are invalidated, as torch does when a guarded object dies, and
+not freed. The next reset that meets no such thread frees what is left of them.
+"""
+
+import sys
+import time
+from collections import deque
+from functools import partial
+from types import CodeType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from torchfix_fx.editing.declaration import Target
+from torchfix_fx.editing.edits import Edits
+from torchfix_fx.editing.hooks import Steps
+from torchfix_fx.hook import thread_id
+from torchfix_fx.isolation import company, frames, threads, waits
+from torchfix_fx.patches.dynamo import cache_entries, second_thread
+
+DYNAMO, EVAL_FRAME = "torch._dynamo", "torch._dynamo.eval_frame"
+KEEP_SECONDS = 60.0  # How long a thread may still be evaluating the guards of an invalidated entry.
+
+
+class _Reset:
+    """Used under the compile lock."""
+
+    def __init__(self) -> None:
+        self.others_inside = False
+        self.retired: deque[tuple[float, object]] = deque()
+
+    def begin(self) -> None:
+        stacks = frames.stacks() if company.others() else {}
+        others = (stack for thread, stack in stacks.items() if thread != thread_id())
+        self.others_inside = any(frames.module_of(frame) == EVAL_FRAME for stack in others for frame in stack)
+        while self.retired and (not self.others_inside or self.retired[0][0] < time.monotonic()):
+            self.retired.popleft()
+
+    def clear(self, table: Any) -> None:
+        if not self.others_inside:
+            table.clear()
+
+    def reset_code(self, code: CodeType) -> None:
+        if not self.others_inside:
+            return sys.modules[DYNAMO].reset_code(code)
+        for entry in cache_entries.entries_of(code):
+            self.retired.append((time.monotonic() + KEEP_SECONDS, entry.manager))
+            holder = SimpleNamespace(guard_manager=entry.manager)
+            sys.modules[f"{DYNAMO}.guards"].CheckFunctionManager.invalidate(holder, "Dynamo's cache")
+        cache_entries.renew_budget(code)
+        c_api = torch._C._dynamo.eval_frame
+        default = c_api._FrameAction.DEFAULT  # Code that had used up its limit is compiled again.
+        return c_api.set_code_exec_strategy(code, c_api._FrameExecStrategy(default, default))
+
+
+def _wait_at_the_door() -> None:
+    with waits.turn(company.door, "a reset of Dynamo"):
+        pass
+
+
+def apply(edits: Edits) -> None:
+    dynamo, reset = sys.modules[DYNAMO], _Reset()
+
+    def keep_new_calls_out() -> Steps:
+        if company.door.raw._is_owned():  # One of the two functions is calling the other, or we are alone.
+            return
+        with threads.compile_lock(), waits.turn(company.door, "a reset of Dynamo"):
+            try:
+                second_thread.listen(_wait_at_the_door)
+                reset.begin()
+                yield
+            finally:
+                reset.others_inside = False
+                second_thread.stop_listening(_wait_at_the_door)
+
+    edits.surround(dynamo.reset)(keep_new_calls_out)
+    edits.surround(dynamo.reset_code_caches)(keep_new_calls_out)
+    edits.redirect(dynamo.reset_code_caches, {"reset_code": reset.reset_code})
+    # A compile that has just ended may add its entry after the reset, and these have to know of it.
+    tables = {
+        "orig_code_map": dynamo.orig_code_map,
+        "convert_frame.input_codes": dynamo.convert_frame.input_codes,
+    }
+    edits.redirect(
+        dynamo.reset, {f"{name}.clear": partial(reset.clear, table) for name, table in tables.items()}
+    )
+
+
+TARGETS = [
+    Target(f"{DYNAMO}:reset", ""),
+    Target(f"{DYNAMO}:reset_code_caches", ""),
+    Target(f"{DYNAMO}.guards:CheckFunctionManager.invalidate", "self, obj_str"),
+    Target("torch:_C._dynamo.eval_frame.set_code_exec_strategy"),
+    Target("torch:_C._dynamo.eval_frame._FrameExecStrategy"),
+    Target("torch:_C._dynamo.eval_frame._FrameAction.DEFAULT"),
+]

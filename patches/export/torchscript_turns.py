@@ -1,0 +1,27 @@
+"""Lets threads script, trace and load TorchScript at the same time, by taking turns.
+
+Symptom: "Can't redefine method", a class that "already exists", or a crash.
+Cause: every scripted module is compiled into one C++ compilation unit, which has no lock.
+Upstream: no report known.
+Remove: with TorchScript.
+"""
+
+import torch
+
+from torchfix_fx.editing.declaration import Target
+from torchfix_fx.editing.edits import Edits
+from torchfix_fx.isolation import waits
+
+take_turns = waits.taking_turns("TorchScript or an ONNX export")
+
+
+def apply(edits: Edits) -> None:
+    for function in (torch.jit.script, torch.jit.load, torch.jit.trace_module):
+        edits.surround(function)(take_turns)
+
+
+TARGETS = [
+    Target("torch.jit:script", "obj.*"),
+    Target("torch.jit:load", "f, .*"),
+    Target("torch.jit:trace_module", "mod, inputs.*"),
+]

@@ -1,0 +1,55 @@
+"""Compares one file's records, stock beside patched, and runs what differs again to rule out noise."""
+
+from typing import NamedTuple
+
+from differential.runs import MODES, STOCK, Side
+
+# A second thread at work may change how torch gets to a result, but not the result.
+FIELDS = {
+    "idle": ("verdict", "observed", "graphs", "compiles", "graph breaks", "warnings"),
+    "awake": ("verdict", "observed"),
+}
+
+
+class Outcome(NamedTuple):
+    passing: int  # On stock torch.
+    lost: list[str]
+    different: list[str]
+    noisy: int  # They differed at first, and not when they ran again.
+
+
+def differences(one, other, fields):
+    return [field for field in fields if one.get(field) != other.get(field)]
+
+
+def compare(runs, file, mode):
+    stock, fields = runs.kept(file, STOCK), FIELDS[mode]
+    passing = [test for test, record in stock.items() if record["verdict"] == "passed"]
+    patched = runs.kept(file, MODES[mode], passing) if passing else {}
+    suspects = [test for test in passing if differences(stock[test], patched.get(test, {}), fields)]
+    lost, different = [], []
+    for test, description in confirm(runs, file, mode, suspects):
+        (lost if description.startswith("verdict") else different).append(
+            f"{file.name}::{test}: {description}"
+        )
+    return Outcome(len(passing), lost, different, len(suspects) - len(lost) - len(different))
+
+
+def confirm(runs, file, mode, suspects):
+    """A difference is real if both sides, given just these tests, show it twice and agree with themselves."""
+    sides = (Side(patched=False, awake=MODES[mode].awake), MODES[mode])
+    rounds = []
+    for _ in range(2):
+        if suspects:
+            stock, patched = (runs.again(file, side, suspects) for side in sides)
+            rounds.append((stock, patched))
+            suspects = [
+                each for each in suspects if differences(stock[each], patched.get(each, {}), FIELDS[mode])
+            ]
+    for test in suspects:
+        (stock, patched), (stock_again, _) = ((a[test], b.get(test, {})) for a, b in rounds)
+        unsteady = differences(stock, stock_again, FIELDS[mode])
+        real = [field for field in differences(stock, patched, FIELDS[mode]) if field not in unsteady]
+        if real and stock["verdict"] == "passed":
+            found = [f"{field} {stock.get(field)} -> {patched.get(field)}" for field in real]
+            yield test, "; ".join([*found, patched.get("error", "")])

@@ -1,0 +1,135 @@
+"""Models loaded on several threads, through the libraries that are installed."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from torchfix_fx.check.harness import (
+    Pause,
+    Task,
+    beside,
+    expect,
+    library,
+    scenario,
+    wait,
+)
+from torchfix_fx.check.scenarios.activities import X
+
+GROUP = "serving"
+_here = threading.local()
+
+
+def _pause_here() -> None:
+    vars(_here).pop("pause", bool)()
+
+
+def _expect_a_real_layer() -> None:
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        weight = torch.nn.Linear(4, 4, dtype=torch.float32).weight
+        torch.manual_seed(0)
+        expected = torch.empty(4, 4, dtype=torch.float32).uniform_(-0.5, 0.5)
+    expect(
+        not weight.is_meta and torch.allclose(weight, expected), "a new layer is on meta, or not initialised"
+    )
+
+
+def _loads_cross(load: Callable[[Any], Any], run: Callable[[Any], Any]) -> None:
+    """Each load stands still in its model's constructor. The first to begin is the first to end."""
+
+    def load_and_run(dtype: Any, pause: Pause) -> Any:
+        _here.pause = pause
+        with torch.no_grad():
+            return run(load(dtype))
+
+    for first, second in (
+        (torch.bfloat16, torch.bfloat16),
+        (torch.bfloat16, None),
+        (torch.float64, torch.float32),
+    ):
+        alone, first_has_ended = [load_and_run(dtype, bool) for dtype in (first, second)], threading.Event()
+        with beside(partial(load_and_run, first)) as finish:
+            _expect_a_real_layer()
+            later = Task(load_and_run, second, partial(wait, first_has_ended))
+            later.wait_until_inside("wait")
+            results = [finish()]
+        first_has_ended.set()
+        results.append(later.result())
+        for result, expected in zip([*results, load_and_run(first, bool)], [*alone, alone[0]], strict=True):
+            expect(
+                result.dtype == expected.dtype and torch.equal(result, expected), "a load gives other values"
+            )
+        expect(
+            torch.get_default_dtype() == torch.float32, f"the default is left at {torch.get_default_dtype()}"
+        )
+    _expect_a_real_layer()
+
+
+@scenario("transformers-loading")
+def transformers_loads_cross() -> None:
+    transformers = library("transformers")
+    stock_model: Any = transformers.GPT2LMHeadModel
+
+    class Model(stock_model):
+        def __init__(self, config: Any) -> None:
+            _pause_here()
+            super().__init__(config)
+
+    with tempfile.TemporaryDirectory() as folder:
+        config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=32)
+        stock_model(config).save_pretrained(folder)
+        _loads_cross(
+            lambda dtype: Model.from_pretrained(folder, torch_dtype=dtype),
+            lambda model: model(torch.arange(6)[None]).logits,
+        )
+
+
+@scenario("diffusers-loading")
+def diffusers_loads_cross() -> None:
+    diffusers = library("diffusers")
+    model_mixin: Any = diffusers.ModelMixin
+    config_mixin: Any = diffusers.ConfigMixin
+
+    class Model(model_mixin, config_mixin):
+        config_name = "config.json"
+
+        @diffusers.configuration_utils.register_to_config
+        def __init__(self, width: int = 4) -> None:
+            _pause_here()
+            super().__init__()
+            self.layer = torch.nn.Linear(width, width)
+
+    with tempfile.TemporaryDirectory() as folder:
+        Model().save_pretrained(folder)
+        _loads_cross(
+            lambda dtype: Model.from_pretrained(folder, torch_dtype=dtype),
+            lambda model: model.layer(X.to(model.dtype)),
+        )
+
+
+def _empty_blocks_cross(init_empty_weights: Any) -> None:
+    def build(pause: Pause) -> None:
+        with init_empty_weights():
+            pause()
+            expect(torch.nn.Linear(4, 4).weight.is_meta, "the block has lost its effect")
+
+    with beside(build) as finish:
+        _expect_a_real_layer()
+        build(finish)
+    _expect_a_real_layer()
+
+
+@scenario("accelerate-loading")
+def accelerate_blocks_cross() -> None:
+    _empty_blocks_cross(library("accelerate").init_empty_weights)
+
+
+@scenario("peft-loading")
+def peft_blocks_cross() -> None:
+    _empty_blocks_cross(library("peft.utils.integrations").init_empty_weights)

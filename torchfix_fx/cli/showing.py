@@ -1,0 +1,91 @@
+"""`torchfix-fx status`."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import torchfix_fx
+
+_ASK_ABOUT_HOOK = (
+    "import sys; print(any(getattr(f, '__module__', '') == 'torchfix_fx.hook' for f in sys.meta_path))"
+)
+
+
+def hook_fires(**variables: str) -> bool:
+    command, environment = [sys.executable, "-c", _ASK_ABOUT_HOOK], {**os.environ, **variables}
+    answer = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=120)
+    return answer.stdout.split()[-1:] == ["True"]
+
+
+def show_status(as_json: bool, with_edits: bool, strict: bool) -> int:
+    from torchfix_fx.engine import status
+
+    _import_what_patches_wait_for(other_libraries=with_edits or strict)
+    report = {**torchfix_fx.status(), "hook_fires": hook_fires()}
+    if with_edits:
+        report.update(edits=status.edits(), effects=status.effects())
+    print(json.dumps(report, indent=2) if as_json else _text(report))
+    return int(strict and bool(_problems(report)))
+
+
+def _import_what_patches_wait_for(other_libraries: bool) -> None:
+    from torchfix_fx.engine import lifecycle
+
+    for each in torchfix_fx.status()["patches"]:
+        patch = lifecycle.patches[each["name"]]
+        if each["state"] == "waiting" and (other_libraries or patch.subject != "libraries"):
+            with suppress(ImportError):  # It isn't installed, so its patch goes on waiting.
+                importlib.import_module(patch.loads_after)
+    importlib.import_module("torch._inductor.compile_fx")  # It brings the rest of Inductor.
+
+
+def _problems(report: dict[str, Any]) -> list[str]:
+    if not report["enabled"]:
+        return ["it is turned off"]
+    stood_down = [f"{each['name']} stood down" for each in report["patches"] if each["state"] == "stood-down"]
+    return stood_down if report["hook_fires"] else ["the start-up hook doesn't fire", *stood_down]
+
+
+def _text(report: dict[str, Any]) -> str:
+    rows = [{**each, "state": "not-covered"} if each["uncovered"] else each for each in report["patches"]]
+    counts = ", ".join(
+        f"{count} {state}" for state, count in Counter(row["state"] for row in rows).most_common()
+    )
+    verdict = "; ".join(_problems(report)) or "active"
+    lines = [
+        f"torchfix-fx {report['version']}, torch {report['torch']}, Python {report['python']}: {verdict} ({counts})"
+    ]
+    if report["hook_fires"]:
+        lines.append("start-up hook: fires")
+    elif not report["enabled"]:
+        lines.append("start-up hook: turned off by TORCHFIX_FX_DISABLE")
+    else:
+        lines.append(
+            "start-up hook: does NOT fire. Reinstall the package, or add `import torchfix_fx` to your program."
+        )
+    if report["gil"] == "re-enabled":
+        lines.append(
+            "GIL: on again in this free-threaded Python, as after importing Triton. PYTHON_GIL=0 keeps it off."
+        )
+    width = max(len(row["name"]) for row in rows)
+    for subject in sorted({row["subject"] for row in rows}):
+        lines.append(subject)
+        for row in (row for row in rows if row["subject"] == subject):
+            lines.append(f"  {row['name']:{width}}  {row['state']:11}  {row['reason']}")
+            lines += _changes_by(row["name"], report)
+    if own_effects := _changes_by("(package)", report):
+        lines += ["the package itself", *own_effects]
+    return "\n".join(lines)
+
+
+def _changes_by(patch: str, report: dict[str, Any]) -> list[str]:
+    edits = [(each["how"], each["target"]) for each in report.get("edits", ()) if each["patch"] == patch]
+    effects = [("effect", each["effect"]) for each in report.get("effects", ()) if each["patch"] == patch]
+    return [f"      {how:13}  {what}" for how, what in edits + effects]

@@ -1,0 +1,123 @@
+"""What each thread is in the middle of: a trace, a compile, an export or a wait."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import CodeType
+from typing import Any
+
+from torchfix_fx.hook import thread_id
+from torchfix_fx.isolation import forks, frames
+from torchfix_fx.isolation.cpu_clocks import Clocks
+from torchfix_fx.recording import journal, places
+
+
+class Activity:
+    def __init__(self, kind: str, description: str, place: str | None, subject: object = None) -> None:
+        self.kind, self.description, self.place, self.subject = kind, description, place, subject
+        self.thread, self.thread_name, self.began = thread_id(), threading.current_thread().name, time.time()
+        self.detail = ""  # Learnt on the way.
+
+
+class Compile(Activity):
+    def __init__(self, code: CodeType, fullgraph: bool) -> None:
+        name = places.name_of(code)
+        super().__init__("compile", f"compiling {name}", places.here() or places.definition_of(code))
+        self.name, self.fullgraph, self.clocks = name, fullgraph, Clocks()
+
+
+class Wait(Activity):
+    def __init__(self, holder: int, purpose: str) -> None:
+        super().__init__("wait", purpose, places.here())
+        self.holder, self.holder_name = holder, frames.name_of(holder)
+        self.holder_place = next((each.place for each in of(holder)), None)
+
+
+# Each thread writes only its own entry, outermost first.
+_open: dict[int, tuple[Activity, ...]] = {}
+
+
+def of(thread: int) -> tuple[Activity, ...]:
+    return _open.get(thread, ())
+
+
+def own(*kinds: str) -> Activity | None:
+    return next((each for each in reversed(of(thread_id())) if each.kind in kinds), None)
+
+
+def everything() -> list[Activity]:
+    return [each for activities in _open.copy().values() for each in activities]
+
+
+def of_others(*kinds: str) -> list[Activity]:
+    return [each for each in everything() if each.kind in kinds and each.thread != thread_id()]
+
+
+def begin(activity: Activity) -> None:
+    _open[activity.thread] = (*of(activity.thread), activity)
+
+
+def end(activity: Activity) -> None:
+    if rest := tuple(each for each in of(activity.thread) if each is not activity):
+        _open[activity.thread] = rest
+    else:
+        _open.pop(activity.thread, None)
+
+
+@contextmanager
+def doing(activity: Activity, is_finding: bool = True) -> Iterator[Activity]:
+    try:
+        begin(activity)
+        yield activity
+    finally:
+        end(activity)
+        if is_finding:
+            record(activity)
+
+
+def record(activity: Activity) -> None:
+    seconds = time.time() - activity.began
+    message = f"spent {seconds:.2f} s {activity.description}{activity.detail}"
+    journal.add(journal.finding(activity.kind, message, activity.place, activity.began, seconds=seconds))
+
+
+def note_overlap(kind: str, message: str, other: Activity, place: str | None = None, **details: Any) -> None:
+    """A finding about this thread, while another is in the middle of something."""
+    text = f"{message} while {other.thread_name} was {other.description}"
+    about_other = {"other_thread": other.thread_name, "other_place": other.place, **details}
+    journal.add(journal.finding(kind, text, place or places.here(), **about_other))
+
+
+def hear(event: str, holder: int = 0, purpose: str = "", gave_up: bool = False, **details: object) -> None:
+    """Takes the patches' events."""
+    if event == "wait-began":
+        begin(Wait(holder, purpose))
+    elif event == "wait-ended" and isinstance(wait := own("wait"), Wait):
+        _end_wait(wait, gave_up)
+    elif event == "compile-shared" and isinstance(code := details["code"], CodeType):
+        compiler = frames.name_of(holder)
+        message = (
+            f"shared {compiler}'s compile of {places.name_of(code)}, which stock torch would have repeated"
+        )
+        place = places.here() or places.definition_of(code)
+        journal.add(journal.finding("compile-once", message, place, other_thread=compiler))
+
+
+def _end_wait(wait: Wait, gave_up: bool) -> None:
+    end(wait)
+    seconds = time.time() - wait.began
+    kind, verb = ("wait-gave-up", "gave up after") if gave_up else ("wait", "waited")
+    message = f"{verb} {seconds:.2f} s for {wait.holder_name}, which was in {wait.description}"
+    found = journal.finding(kind, message, wait.place, wait.began, seconds=seconds)
+    journal.add(found._replace(other_thread=wait.holder_name, other_place=wait.holder_place))
+
+
+def _forget_lost_threads() -> None:
+    for thread in _open.keys() - {thread_id()}:
+        del _open[thread]
+
+
+forks.after_fork.append(_forget_lost_threads)

@@ -1,0 +1,48 @@
+"""Everything that can be found, most important first, with what to do about it."""
+
+from typing import NamedTuple
+
+
+class Kind(NamedTuple):
+    group: str
+    advice: str
+    possible: bool = False  # torch doesn't record enough to be sure.
+
+
+ERROR, REMAINS, FALLBACK, WAIT, PREVENTED, WORK = "error", "race", "fallback", "wait", "prevented", "work"
+SERIOUS = (ERROR, REMAINS, FALLBACK)
+_NOTHING = "Nothing: keep the package on."
+
+KINDS = {
+    "fx-error": Kind(
+        ERROR, "Run with the patches on, or don't trace while other threads call compiled code."
+    ),
+    "wait-gave-up": Kind(
+        ERROR, "See whether that thread waits for this one. The race is then as on stock torch."
+    ),
+    "called-during-export": Kind(REMAINS, "Export a copy.deepcopy of the model."),
+    "shared-functional-call": Kind(REMAINS, "Give each thread a copy.deepcopy of the module."),
+    "default-dtype": Kind(
+        REMAINS, "Load in the default dtype and convert afterwards, or name the dtype in served code."
+    ),
+    "attention-backends": Kind(REMAINS, "Choose the backends once, before threads start."),
+    "forward-mode": Kind(REMAINS, "Put one lock around forward-mode derivatives."),
+    "draws-replayed": Kind(
+        REMAINS, "Warm up first, give samplers a Generator, and see docs/limits.md for dropout.", True
+    ),
+    "seed-set": Kind(
+        REMAINS, "Seed once, before threads start, or use a Generator or a process for each.", True
+    ),
+    "recompile-limit": Kind(
+        FALLBACK, "Raise recompile_limit on the main thread, or compile with dynamic=True."
+    ),
+    "wait": Kind(WAIT, "Warm up each shape before you serve it."),
+    "fx-tracing-flag": Kind(PREVENTED, _NOTHING),
+    "compiling-flags": Kind(PREVENTED, _NOTHING),
+    "fx-hooks": Kind(PREVENTED, _NOTHING),
+    "compile-once": Kind(PREVENTED, _NOTHING),
+    "compile": Kind(WORK, "If it recompiles, pad the inputs or compile with dynamic=True."),
+    "backward-compile": Kind(WORK, "Warm up the backward pass too."),
+    "export": Kind(WORK, "Export a copy of any model that other threads use."),
+    "trace": Kind(WORK, "Nothing."),
+}
