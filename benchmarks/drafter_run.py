@@ -70,8 +70,12 @@ def block_mask(tokens, length, device, windowed):
     )
 
 
+def loss_of(model, x, context, mask):
+    return model(x, context, mask).float().square().mean()
+
+
 class Worker:
-    def __init__(self, index, size, gate):
+    def __init__(self, index, size, gate, graphs):
         width, self.tokens, lengths = SIZES[size]
         self.device, self.gate = torch.device("cuda", index % torch.cuda.device_count()), gate
         self.model = Drafter(width).to(self.device, torch.bfloat16)
@@ -84,6 +88,7 @@ class Worker:
             for length in lengths
         ]
         self.stream = torch.cuda.Stream(self.device)
+        self.loss = torch.compile(loss_of, mode="reduce-overhead") if graphs else loss_of
         self.steps, self.errors, self.windowed = [], [], False
         self.recompile = []  # When its first windowed step began and ended.
 
@@ -92,13 +97,8 @@ class Worker:
         windowed, began = self.windowed, time.time()
         with torch.cuda.stream(self.stream):
             with self.gate:
-                loss = (
-                    self.model(context[:, : self.tokens].clone(), context, masks[windowed])
-                    .float()
-                    .square()
-                    .mean()
-                )
                 self.optimizer.zero_grad()
+                loss = self.loss(self.model, context[:, : self.tokens].clone(), context, masks[windowed])
                 loss.backward()
             self.optimizer.step()
             if not loss.isfinite().item():
@@ -144,6 +144,7 @@ def main():
         parser.add_argument(name, type=kind)
     parser.add_argument("processes", type=int)
     parser.add_argument("indices", type=int, nargs="+")
+    parser.add_argument("--graphs", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
 
@@ -156,23 +157,33 @@ def main():
     elif options.mode == "no-error":
         torch._dynamo.config.error_on_nested_fx_trace = False
     gate = threading.RLock() if options.mode == "lock" else contextlib.nullcontext()
-    workers = [Worker(index, options.size, gate) for index in options.indices]
+    workers = [Worker(index, options.size, gate, options.graphs) for index in options.indices]
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
+    began, stop = time.time(), threading.Event()
+    if options.mode == "stock-warmed":
+        for worker in workers * 6:
+            worker.step()
+    threading.Thread(target=conduct, args=(options, workers, began, stop)).start()
+    if options.mode == "processes":
+        workers[0].run(stop)  # Stock torch has CUDA graphs for the main thread only.
+    else:
+        for worker in workers:
+            threading.Thread(target=worker.run, args=(stop,), daemon=True).start()
+    threading.Event().wait(3600)
+
+
+def conduct(options, workers, began, stop):
+    """Take the workers through the phases, write the report and end the process."""
 
     def phase(name, condition):
         if not wait_until(condition, workers, options.patience):
             return False
         return wait_until(meet(options.folder, name, options.indices[0], options.processes), [], 0)
 
-    began, stop, steady = time.time(), threading.Event(), None
+    steady = None
     collections = []  # Start and end times, in turn. A full collection stops every thread.
     gc.callbacks.append(lambda _, info: info["generation"] == 2 and collections.append(time.time()))
-    if options.mode == "stock-warmed":
-        for worker in workers * 6:
-            worker.step()
-    for worker in workers:
-        threading.Thread(target=worker.run, args=(stop,), daemon=True).start()
     finished = phase("warm", lambda: all(len(worker.steps) >= 20 for worker in workers))
     if finished:
         start = time.time()

@@ -55,6 +55,7 @@ def run(mode, size, options):
         if mode != "torchfix-fx":
             env["TORCHFIX_FX_DISABLE"] = "1"
         command = [sys.executable, Path(__file__).with_name("drafter_run.py"), mode, size, folder]
+        command += ["--graphs"] * options.graphs
         command += [options.seconds, options.patience, len(groups)]
         processes = [subprocess.Popen([*map(str, command), *map(str, group)], env=env) for group in groups]
         deadline = time.monotonic() + 6 * options.patience + options.seconds
@@ -108,6 +109,9 @@ def main():
     parser.add_argument("--seconds", type=float, default=5, help="the length of the timed stretch")
     parser.add_argument(
         "--patience", type=float, default=45, help="seconds without a step that count as a hang"
+    )
+    parser.add_argument(
+        "--graphs", action="store_true", help='compile each whole step with "reduce-overhead"'
     )
     parser.add_argument("--json", action="store_true", help="print a JSON line for each run")
     options = parser.parse_args()

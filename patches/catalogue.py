@@ -75,8 +75,11 @@ PATCHES = [
     Patch("fork-child", "process", DYNAMO),
     _patch("switch-interval", "process", DYNAMO, COMPANY),
     _patch("fake-device-guard", "cuda", "torch", since="2.10", until="2.12"),
-    _patch("cuda-graphs", "cuda", "torch._inductor.cudagraph_trees", OWN_BACKWARD, COMPANY, since="2.11", until="2.12",
-           fault=Range("2.5", None)),  # It has been run on a GPU with torch 2.11 only.
+    # These two have been run on a GPU with torch 2.11 only.
+    _patch("cuda-captures", "cuda", "torch", since="2.11", until="2.12", fault=Range("2.5", None)),
+    _patch("cuda-graphs", "cuda", "torch._inductor.cudagraph_trees", "cuda-captures", OWN_BACKWARD, COMPANY,
+           since="2.11", until="2.12", fault=Range("2.5", None)),
+    Patch("triton-autotune", "libraries", "triton.runtime.autotuner"),
     _patch("transformers-flex-cache", "libraries", "transformers.integrations.flex_attention"),
     _patch("transformers-loading", "libraries", "transformers.modeling_utils", later=ORIGINALS),
     _patch("diffusers-loading", "libraries", "diffusers.models.modeling_utils", later=ORIGINALS),

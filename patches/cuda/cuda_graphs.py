@@ -10,19 +10,21 @@ Remove: when torch records graphs per thread.
 import sys
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
 from torchfix_fx.editing.declaration import Target
 from torchfix_fx.editing.edits import Edits
+from torchfix_fx.editing.hooks import Answer, Steps
 from torchfix_fx.hook import ThreadLocal, thread_id
-from torchfix_fx.isolation import company, threads, waits
+from torchfix_fx.isolation import company, threads
 from torchfix_fx.log import warn_once
 from torchfix_fx.patches.cuda import capture as cuda_capture
 from torchfix_fx.patches.cuda.gates import gate, gates
 from torchfix_fx.patches.cuda.lanes import Lane, Lanes
+from torchfix_fx.patches.cuda.needs import Needs, Seeds
 
 TREES, OUTPUT, EVAL_FRAME = (
     "torch._inductor.cudagraph_trees",
@@ -37,6 +39,7 @@ EFFECTS = [
 
 class _Thread(ThreadLocal):
     spare_generator = True  # For the capture that this thread is about to make.
+    seeds: Seeds | None = None  # For the graph that it is running.
 
     def __init__(self) -> None:
         self.warmed: weakref.WeakSet[_Model] = weakref.WeakSet()
@@ -54,13 +57,15 @@ class _Model:
     """Inductor's code for one graph, which notes what it needs and which threads have run it."""
 
     def __init__(self, code: Callable[[Any], Any], device: int) -> None:
-        self.code, self.device, self.needs = code, device, cuda_capture.Needs()
+        self.code, self.device, self.needs = code, device, Needs()
 
     def __call__(self, inputs: Any) -> Any:
-        if torch.cuda.is_current_stream_capturing():
-            return self.code(inputs)
-        _thread.warmed.add(self)
-        if self.needs.known or not _may_have_company():
+        is_capturing = torch.cuda.is_current_stream_capturing()
+        if not is_capturing:
+            _thread.warmed.add(self)
+        if _thread.seeds is not None:
+            return _thread.seeds.supply_to(self.code, inputs)
+        if is_capturing or self.needs.known or not _may_have_company():
             return self.code(inputs)
         return self.needs.learn(self.code, inputs, self.device)
 
@@ -81,11 +86,21 @@ class _Graphed:
             lane.ran_forward = True
         elif not lane.ran_forward:
             return self._without_graph(inputs, "its forward ran on another thread")
-        if lane.turns > 1 and self.model.needs.random_numbers:
-            return self._without_graph(inputs, "it draws random numbers while other threads run graphs")
+        needs = self.model.needs
+        if lane.turns > 1 and needs.generator:
+            return self._without_graph(inputs, "one of its operators draws while other threads run graphs")
         if self not in lane.functions:
             lane.functions[self] = self.record(inputs)
-        return lane.functions[self](inputs)
+        if needs.generator or not needs.seed_counts:
+            return lane.functions[self](inputs)
+        if self not in lane.seeds:
+            lane.seeds[self] = Seeds(needs.seed_counts, self.model.device)
+        try:
+            _thread.seeds = lane.seeds[self]
+            _thread.seeds.draw()
+            return lane.functions[self](inputs)
+        finally:
+            _thread.seeds = None
 
     def _without_graph(self, inputs: Any, reason: str) -> Any:
         warn_once(f"running compiled code without CUDA graphs, because {reason}.")
@@ -110,7 +125,7 @@ def apply(edits: Edits) -> None:
     _route_to_lanes(edits, lanes)
     _count_steps_per_thread(edits, lanes)
     _protect_captures(edits)
-    _gate_device_wide_calls(edits, lanes)
+    _free_lanes_with_the_cache(edits, lanes)
 
 
 def _route_to_lanes(edits: Edits, lanes: Lanes) -> None:
@@ -159,42 +174,49 @@ def _protect_captures(edits: Edits) -> None:
     manager = trees.CUDAGraphTreeManager
     stock_init, stock_warm_up, stock_record = manager.__init__, manager.run_eager, manager.record_function
 
-    def capture(graph: Any, **options: Any) -> Any:
-        return cuda_capture.capture(graph, _thread.spare_generator and _may_have_company(), **options)
+    def spares_generator() -> bool:
+        return _thread.spare_generator and _may_have_company()
 
-    def recording(device: int) -> Any:
-        return waits.turn(gate(device).recording, "recording a CUDA graph")
+    def capture(graph: Any, **options: Any) -> Any:
+        return cuda_capture.capture(graph, spares_generator(), **options)
+
+    def preserve_rng_state() -> Any:
+        """After a capture that can't draw, a rewind would only take back other threads' draws."""
+        return nullcontext() if spares_generator() else trees.preserve_rng_state()
 
     edits.redirect(
         stock_init, {"torch.cuda.graph": capture, "torch.cuda.Stream": cuda_capture.private_stream}
     )
-    edits.redirect(trees.CUDAGraphNode._record, {"torch.cuda.graph": capture})
+    edits.redirect(
+        trees.CUDAGraphNode._record, {"torch.cuda.graph": capture, "preserve_rng_state": preserve_rng_state}
+    )
 
     @edits.replace(manager, "__init__")
     def init(self: Any, device_index: int) -> None:
         _thread.spare_generator = True
-        with recording(device_index):
+        with gate(device_index).recording():
             stock_init(self, device_index)
 
     @edits.replace(manager, "run_eager")
     def run_eager(self: Any, new_inputs: Any, function_id: Any) -> Any:
-        with recording(self.device_index):
+        with gate(self.device_index).recording():
             return stock_warm_up(self, new_inputs, function_id)
 
     @edits.replace(manager, "record_function")
     def record_function(self: Any, new_inputs: Any, function_id: Any) -> Any:
         model = self.ids_to_funcs[function_id].model
-        needs = model.needs if isinstance(model, _Model) else cuda_capture.Needs()
+        needs = model.needs if isinstance(model, _Model) else Needs()
         if needs.known and model not in _thread.warmed:  # Another thread did the warm-up.
             if needs.cudnn and torch.backends.cudnn.benchmark:  # Each thread times its own algorithms.
                 return self.run_eager(new_inputs, function_id)
             _create_library_handles(self.device_index, needs)
-        _thread.spare_generator = needs.known and not needs.random_numbers
-        with recording(self.device_index):
+        draws = needs.generator or (needs.seed_counts and _thread.seeds is None)
+        _thread.spare_generator = needs.known and not draws
+        with gate(self.device_index).recording():
             return stock_record(self, new_inputs, function_id)
 
 
-def _create_library_handles(device: int, needs: cuda_capture.Needs) -> None:
+def _create_library_handles(device: int, needs: Needs) -> None:
     """A thread makes its cuBLAS and cuDNN handles at first use, which is not allowed during a capture."""
     with torch.cuda.device(device):
         one = torch.ones(1, 1, 1, 1, device="cuda")  # Gives the thread a context; cuBLAS warns without one.
@@ -203,31 +225,17 @@ def _create_library_handles(device: int, needs: cuda_capture.Needs) -> None:
             torch.conv2d(one, one)
 
 
-def _gate_device_wide_calls(edits: Edits, lanes: Lanes) -> None:
-    def synchronize() -> None:
-        with gate(torch._C._cuda_getDevice()).passing():
-            torch._C._cuda_synchronize()
-
-    def synchronize_accelerator(device: int) -> None:
-        with gate(device).passing():
-            torch._C._accelerator_synchronizeDevice(device)
-
-    def empty_cache() -> None:
-        devices = list(gates.values())
-        if not any(each.capturer == thread_id() for each in devices):
+def _free_lanes_with_the_cache(edits: Edits, lanes: Lanes) -> None:
+    @edits.surround(torch.cuda.empty_cache)
+    def free_idle_lanes() -> Steps:
+        if not any(each.capturer == thread_id() for each in list(gates.values())):
             lanes.free_idle()
         elif len(lanes.all) > 1:
-            return  # A capture has just dropped every cuBLAS workspace, which others may be about to use.
-        with ExitStack() as passes:
-            for each in devices:
-                passes.enter_context(each.passing())
-            torch._C._cuda_emptyCache()
-
-    edits.redirect(torch.cuda.synchronize, {"torch._C._cuda_synchronize": synchronize})
-    edits.redirect(
-        torch.accelerator.synchronize, {"torch._C._accelerator_synchronizeDevice": synchronize_accelerator}
-    )
-    edits.redirect(torch.cuda.empty_cache, {"torch._C._cuda_emptyCache": empty_cache})
+            return Answer(
+                None
+            )  # A capture has just dropped every cuBLAS workspace, which others may still use.
+        yield
+        return None
 
 
 TARGETS = [
@@ -240,6 +248,5 @@ TARGETS = [
     Target(f"{TREES}:CUDAGraphTreeManager.record_function", "self, new_inputs, function_id"),
     Target(f"{OUTPUT}:maybe_handle_backward_generation", "compiled_graph, boxed_forward_device_index"),
     Target(f"{EVAL_FRAME}:install_generation_tagging_init", ""),
-    Target("torch.cuda:synchronize", "device"),
     Target("torch.cuda:empty_cache", ""),
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 from torchfix_fx.hook import thread_id
 from torchfix_fx.isolation import forks, waits
@@ -11,10 +11,14 @@ from torchfix_fx.isolation import forks, waits
 
 class Gate:
     def __init__(self) -> None:
-        self.recording = waits.Lock()  # Warm-ups and captures share a stream, so they take turns.
+        self._recording = waits.Lock()
         self.capturer: int | None = None
         self._passing: dict[object, int] = {}  # Each pass, and its thread.
         self._lock = forks.new_lock()
+
+    def recording(self) -> AbstractContextManager[None]:
+        """Warm-ups and captures share a stream, so they take turns."""
+        return waits.turn(self._recording, "recording a CUDA graph")
 
     @contextmanager
     def passing(self) -> Iterator[None]:
@@ -40,13 +44,16 @@ class Gate:
         def other_passer() -> int:
             return next((thread for thread in self._passing.copy().values() if thread != thread_id()), 0)
 
-        try:
-            with self._lock:
-                self.capturer = thread_id()
-            waits.wait(lambda: not other_passer(), other_passer, "a device-wide CUDA call")
-            yield
-        finally:
-            self.capturer = None
+        with self.recording():
+            is_nested = self.capturer == thread_id()
+            try:
+                with self._lock:
+                    self.capturer = thread_id()
+                waits.wait(lambda: not other_passer(), other_passer, "a device-wide CUDA call")
+                yield
+            finally:
+                if not is_nested:
+                    self.capturer = None
 
 
 gates: dict[int, Gate] = {}

@@ -36,6 +36,7 @@ class Lane:
         self.tree_manager_containers: dict[int, Any] = {}
         self.tree_manager_locks: dict[int, Any] = defaultdict(threading.Lock)
         self.functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.seeds: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.steps = Steps()
         self.ran_forward = False
         self.turns = 0  # How often its thread has followed another lane's call.

@@ -57,7 +57,7 @@ class _Origin:
 
     def __init__(self, request: _Request, result: Any) -> None:
         self.key, self.thread, self.time = request.key, thread_id(), time.monotonic()
-        self.twins = weakref.WeakSet[GuardManager]()
+        self.twins: list[weakref.ref[GuardManager]] = []
         # Holding the code or the manager here would keep them alive after torch._dynamo.reset().
         self.code_id, self.blank_result = id(request.code), _with(result, code=None, manager=None)
 
@@ -103,7 +103,7 @@ def _reuse(request: _Request, frame: Frame) -> Answer | None:
             twin = copy.copy(manager)
             delattr(twin, ORIGIN)
             stop_counting(twin)
-            origin.twins.add(twin)
+            origin.twins.append(weakref.ref(twin))
             events.emit("compile-shared", code=request.code, holder=origin.thread)
             return Answer(_with(origin.blank_result, code, twin))
     return None
@@ -187,7 +187,8 @@ def _invalidate_twins(edits: Edits) -> None:
     @edits.replace(checker, "invalidate")
     def invalidate(self: object, *args: Any, **kwargs: Any) -> None:
         origin = getattr(getattr(self, manager_field(self), None), ORIGIN, None)
-        for twin in list(origin.twins) if origin else ():
+        twins = [reference() for reference in origin.twins] if origin else []
+        for twin in filter(None, twins):
             holder = SimpleNamespace(check_fn=twin, guard_manager=twin)
             stock_invalidate(holder, *args, **kwargs)
             stop_counting(holder.guard_manager)  # The marker that torch leaves in the dead entry.

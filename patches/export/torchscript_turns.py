@@ -16,12 +16,13 @@ take_turns = waits.taking_turns("TorchScript or an ONNX export")
 
 
 def apply(edits: Edits) -> None:
-    for function in (torch.jit.script, torch.jit.load, torch.jit.trace_module):
+    jit = torch.jit  # torch 2.16 has these under their private names only.
+    for function in (jit._script.script, jit._serialization.load, jit._trace.trace_module):
         edits.surround(function)(take_turns)
 
 
 TARGETS = [
-    Target("torch.jit:script", "obj.*"),
-    Target("torch.jit:load", "f, .*"),
-    Target("torch.jit:trace_module", "mod, inputs.*"),
+    Target("torch.jit._script:script", "obj.*"),
+    Target("torch.jit._serialization:load", "f, .*"),
+    Target("torch.jit._trace:trace_module", "mod, inputs.*"),
 ]

@@ -2,32 +2,48 @@
 
 from __future__ import annotations
 
-import builtins
 import copy
+import importlib.util
 import io
 import math
-import os
+import pickle
+import tempfile
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
 from torchfix_fx.check.harness import Backend
+from torchfix_fx.check.scenarios.activities import Pausing
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
+# How often an operation is drawn. The slow ones would otherwise leave no time for the rest.
+OFTEN, SOMETIMES, SELDOM, RARELY = 100, 30, 6, 1
+SHARED_SECONDS = 1.0  # For this long, threads get the same object to make the first call to.
+
+
+class Operation(NamedTuple):
+    weight: int
+    run: Callable[[], object]
+
+
+Operations = dict[str, Operation]
 
 
 class Net(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.body = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU(), torch.nn.LayerNorm(4))
+        self.body = torch.nn.Linear(4, 4, bias=False)
 
     def forward(self, x: Any) -> Any:
-        return self.body(x).sin() / math.sqrt(x.shape[-1]) * max(2, 3)
+        return self.body(x) / (math.sqrt(x.shape[-1]) * max(2, 3))
 
 
 class Branching(torch.nn.Module):
@@ -43,6 +59,12 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.seen.append(str(func))
         return func(*args, **(kwargs or {}))
+
+
+def prepare() -> Operations:
+    torch.manual_seed(0)
+    net = Net()
+    return _tracing(net) | _exporting(net) | _compiling(net) | _eager(net) | _with_libraries(net)
 
 
 def _values(*tensors: Any) -> list[list[float]]:
@@ -63,99 +85,175 @@ def _describe(module: Any, run: Any = None) -> object:
     return nodes, _values((run or module)(X))
 
 
-def _new_function(net: Net) -> Any:
-    """A function that Dynamo has not seen, so that it compiles."""
+def _renewed(make: Callable[[], Any]) -> Callable[[], Any]:
+    """Hands every thread the same object, and a new one from time to time."""
+    latest = [(math.inf, make())]
 
-    def step(x: Any) -> Any:
-        return net(x).square().sum(), torch.compiler.is_dynamo_compiling()
+    def get() -> Any:
+        until, value = latest[0]
+        if until == math.inf:
+            latest[0] = (time.monotonic() + SHARED_SECONDS, value)
+        elif time.monotonic() > until:
+            latest[0] = (math.inf, make())
+        return value
 
-    return FunctionType(step.__code__.replace(), globals(), closure=step.__closure__)
+    return get
 
 
-def prepare() -> dict[str, Callable[[], object]]:
-    torch.manual_seed(0)
-    net, backend, archive = Net(), Backend("aot_eager"), io.BytesIO()
-    warm = torch.compile(net, backend=backend, fullgraph=True)
-    torch.export.save(torch.export.export(copy.deepcopy(net), (X,)), archive)
+def _tracing(net: Net) -> Operations:
+    graphs = [torch.fx.symbolic_trace(each) for each in (net, lambda x: x.sin() + 1)]
+    saved = [pickle.dumps(graph) for graph in graphs]
+    lazy_graph = _renewed(lambda: _LazyGraphModule(net, copy.deepcopy(graphs[0].graph)))
+    swap_cos = {torch.ops.aten.cos.default: lambda x: x.sinh()}
 
-    def exported(model: Any, strict: bool) -> Any:
+    def interrupt() -> None:
+        raise KeyboardInterrupt
+
+    def interrupted(trace: Callable[[Any], object]) -> Callable[[], object]:
+        def run() -> object:
+            with suppress(KeyboardInterrupt):
+                trace(Pausing(interrupt, net))
+            return torch.fx._symbolic_trace.is_fx_tracing(), is_in_torch_dispatch_mode(), _values(net(X))
+
+        return run
+
+    return {
+        "symbolic_trace": Operation(OFTEN, lambda: _describe(torch.fx.symbolic_trace(net))),
+        "make_fx": Operation(OFTEN, lambda: _describe(make_fx(net)(X))),
+        "make_fx cond": Operation(
+            SELDOM, lambda: _describe(make_fx(Branching(), tracing_mode="symbolic")(X))
+        ),
+        "make_fx decompositions": Operation(SELDOM, lambda: _describe(make_fx(Branching(), swap_cos)(X))),
+        "pickle a graph": Operation(SOMETIMES, lambda: _values(pickle.loads(pickle.dumps(graphs[0]))(X))),
+        "unpickle graphs": Operation(OFTEN, lambda: [_values(pickle.loads(each)(X)) for each in saved]),
+        "copy a graph": Operation(SOMETIMES, lambda: _describe(copy.deepcopy(graphs[0]))),
+        "first call of a graph": Operation(OFTEN, lambda: _values(lazy_graph()(X))),
+        "interrupted trace": Operation(SOMETIMES, interrupted(torch.fx.symbolic_trace)),
+        "interrupted make_fx": Operation(SOMETIMES, interrupted(lambda model: make_fx(model)(X))),
+    }
+
+
+def _exporting(net: Net) -> Operations:
+    def exported(model: Any, strict: bool = False) -> Any:
         return torch.export.export(copy.deepcopy(model), (X,), strict=strict)  # Export swaps the weights.
 
-    def describe_program(program: Any) -> object:
+    def describe(program: Any) -> object:
         return _describe(program.graph_module, program.module())
 
-    def save_and_load() -> object:
-        again = io.BytesIO()
-        torch.export.save(torch.export.load(io.BytesIO(archive.getvalue())), again)
-        return describe_program(torch.export.load(io.BytesIO(again.getvalue())))
+    def save(program: Any) -> bytes:
+        torch.export.save(program, file := io.BytesIO())
+        return file.getvalue()
 
-    def eager_flex_attention() -> object:
+    def save_and_load() -> object:
+        again = save(torch.export.load(io.BytesIO(archive)))
+        return describe(torch.export.load(io.BytesIO(again)))
+
+    archive = save(exported(net))
+    return {
+        "export": Operation(SOMETIMES, lambda: describe(exported(net))),
+        "export cond": Operation(SELDOM, lambda: describe(exported(Branching()))),
+        "export strict": Operation(SELDOM, lambda: describe(exported(net, strict=True))),
+        "run_decompositions": Operation(SELDOM, lambda: describe(exported(net).run_decompositions())),
+        "export save and load": Operation(SELDOM, save_and_load),
+    }
+
+
+def _compiling(net: Net) -> Operations:
+    def step(x: Any) -> Any:
+        return x @ x.T, torch.compiler.is_dynamo_compiling()
+
+    def compile_anew(backend: Any) -> Any:
+        """A function that Dynamo has not seen, so that it compiles."""
+        return torch.compile(FunctionType(step.__code__.replace(), globals()), backend=backend)
+
+    def infer(compiled: Any) -> object:
+        product, was_compiled = compiled(X)
+        return was_compiled, _values(product)
+
+    def train(compiled: Any) -> object:
+        x = X.clone().requires_grad_()
+        product, was_compiled = compiled(x)
+        return was_compiled, _values(product, *torch.autograd.grad(product.sum(), x))
+
+    def warm_call() -> object:
+        runs = len(backend.runs)
+        return _values(warm(X)), len(backend.runs) > runs, len(backend.compiles) <= 1 + len(resets)
+
+    def reset() -> None:
+        resets.append(None)
+        torch.compiler.reset()
+
+    def interrupted_compile() -> object:
+        def interrupt(graph: Any, inputs: Any) -> None:
+            raise KeyboardInterrupt
+
+        with suppress(KeyboardInterrupt):
+            compile_anew(interrupt)(X)
+        return torch.compiler.is_compiling(), _values(net(X))
+
+    backend, resets = Backend("aot_eager"), list[None]()
+    warm, shared = (
+        torch.compile(net, backend=backend, fullgraph=True),
+        _renewed(lambda: compile_anew("aot_eager")),
+    )
+    operations = {
+        "compile": Operation(SOMETIMES, lambda: infer(compile_anew("eager"))),
+        "compile and train": Operation(SELDOM, lambda: train(compile_anew("aot_eager"))),
+        "shared first step": Operation(SOMETIMES, lambda: train(shared())),
+        "Inductor": Operation(RARELY, lambda: infer(compile_anew("inductor"))),
+        "interrupted compile": Operation(SELDOM, interrupted_compile),
+        "warm call": Operation(OFTEN, warm_call),
+    }
+    return operations | ({"reset": Operation(RARELY, reset)} if torch.__version__ >= "2.7" else {})
+
+
+def _eager(net: Net) -> Operations:
+    def attend() -> object:
         q = torch.linspace(-1, 1, 128).view(1, 1, 8, 16).requires_grad_(torch.__version__ < "2.6")
         bias = torch.linspace(0, 1, 8, requires_grad=not q.requires_grad)
         return _values(flex_attention(q, q, q, score_mod=lambda score, b, h, i, j: score + bias[j]))
 
-    def compile_and_train() -> object:
-        x = X.clone().requires_grad_()
-        loss, compiled = torch.compile(_new_function(net), backend="aot_eager")(x)
-        return compiled, _values(loss, *torch.autograd.grad(loss, x))
-
-    def warm_call() -> object:
-        runs = len(backend.runs)
-        return _values(warm(X)), len(backend.runs) > runs, len(backend.compiles)
-
     def eager() -> object:
-        flags = (
-            torch.compiler.is_compiling(),
-            is_in_torch_dispatch_mode(),
-            torch.fx._symbolic_trace.is_fx_tracing(),
+        tracing = torch.fx._symbolic_trace.is_fx_tracing()
+        flags = (torch.compiler.is_compiling(), is_in_torch_dispatch_mode(), tracing)
+        return (
+            _values(net(X), *torch.autograd.grad(net(X).sum(), net.body.weight)),
+            flags,
+            repr(math.pow(2, 3)),
         )
-        return _values(net(X)), flags, repr(math.pow(2, 3))
 
     def record_operators() -> object:
         with Recorder() as recorder:
             net(X)
         return recorder.seen
 
-    swap_cos = {torch.ops.aten.cos.default: lambda x: x.sinh()}
     return {
-        "symbolic_trace": lambda: _describe(torch.fx.symbolic_trace(net)),
-        "make_fx": lambda: _describe(make_fx(net)(X)),
-        "make_fx cond": lambda: _describe(make_fx(Branching(), tracing_mode="symbolic")(X)),
-        "make_fx decompositions": lambda: _describe(make_fx(Branching(), swap_cos)(X)),
-        "export": lambda: describe_program(exported(net, strict=False)),
-        "export cond": lambda: describe_program(exported(Branching(), strict=False)),
-        "export strict": lambda: describe_program(exported(net, strict=True)),
-        "run_decompositions": lambda: describe_program(exported(net, strict=False).run_decompositions()),
-        "export save and load": save_and_load,
-        "cond": lambda: _values(Branching()(X)),
-        "flex_attention": eager_flex_attention,
-        "compile and train": compile_and_train,
-        "warm call": warm_call,
-        "eager": eager,
-        "dispatch mode": record_operators,
+        "cond": Operation(SELDOM, lambda: _values(Branching()(X))),
+        "flex_attention": Operation(SELDOM, attend),
+        "eager": Operation(OFTEN, eager),
+        "dispatch mode": Operation(SOMETIMES, record_operators),
     }
 
 
-def global_state() -> dict[str, object]:
-    return {
-        **{f"nn.Module.{name}": value for name, value in vars(torch.nn.Module).items()},
-        **{f"math.{name}": value for name, value in vars(math).items() if callable(value)},
-        "math's class": type(math) is type(os),
-        "max and min": (builtins.max, builtins.min),
-        "torch.cuda.set_rng_state": torch.cuda.set_rng_state,
-        "backends": (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled),
-        "anomaly detection": torch.is_anomaly_enabled(),
-        "default dtype": torch.get_default_dtype(),
-        "FX tracing": (torch.fx._symbolic_trace.is_fx_tracing(), torch.fx._symbolic_trace.CURRENT_PATCHER),
-        "node metadata": (
-            torch.fx.traceback.has_preserved_node_meta(),
-            dict(torch.fx.traceback.current_meta),
-        ),
-        "is_compiling": torch.compiler.is_compiling(),
-        "dispatch mode": is_in_torch_dispatch_mode(),
-        "code loader": torch.fx.graph_module._forward_from_src,
-        "linear's kernels": dict(torch.ops.aten.linear.default.py_kernels),
-        "Dynamo's config": torch._dynamo.config.get_hash(),
-        "AOTAutograd's config": torch._functorch.config.get_hash(),
-        "environment": dict(os.environ),
-    }
+def _with_libraries(net: Net) -> Operations:
+    """Those that the installed libraries allow."""
+    operations = {}
+    if importlib.util.find_spec("transformers"):
+        transformers, folder = importlib.import_module("transformers"), tempfile.TemporaryDirectory()
+        config = transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1, n_positions=4, vocab_size=4)
+        transformers.GPT2LMHeadModel(config).save_pretrained(folder.name)
+
+        def load() -> object:
+            return _values(
+                transformers.GPT2LMHeadModel.from_pretrained(folder.name)(torch.arange(2)[None]).logits
+            )
+
+        operations["load a model"] = Operation(SELDOM, load)
+    if importlib.util.find_spec("onnxscript") and torch.__version__ >= "2.8":
+
+        def convert() -> object:
+            program = torch.onnx.export(copy.deepcopy(net).eval(), (X,), dynamo=True, verbose=False)
+            return [node.op_type for node in program.model_proto.graph.node]
+
+        operations["ONNX"] = Operation(RARELY, convert)
+    return operations

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from torchfix_fx.check import operations
+from torchfix_fx.check import global_state, operations
 from torchfix_fx.check.harness import Task
 from torchfix_fx.check.runner import environment
 
@@ -36,13 +36,13 @@ def run_apart(seconds: float, seed: int) -> dict[str, Any]:
 
 
 def run(seconds: float, seed: int) -> dict[str, Any]:
-    table, counts, faults = operations.prepare(), Counter[str](), list[str]()
+    table, drawn, faults = operations.prepare(), list[str](), list[str]()
     results: dict[str, object] = {}
 
     def attempt(name: str) -> object:
-        counts[name] += 1
+        drawn.append(name)
         try:
-            return table[name]()
+            return table[name].run()
         except Exception:
             faults.append(f"{name} raised\n{traceback.format_exc(-12)}")
             return _RAISED
@@ -56,25 +56,23 @@ def run(seconds: float, seed: int) -> dict[str, Any]:
             results[name] = attempt(name)
 
     def draws(index: int) -> None:
-        draw = random.Random(f"{seed}/{index}")
+        draw, weights = random.Random(f"{seed}/{index}"), [each.weight for each in table.values()]
         while time.monotonic() < deadline and not faults:
-            name = draw.choice(list(table))
+            (name,) = draw.choices(list(table), weights)
             compare(name, attempt(name))
 
     # Threads go first, since the serial pass fills the tables that torch builds at first use.
     _on_threads(first_uses, faults)
     if not faults:
-        # Not on this thread: alone in its process, a strict export resets Dynamo, as on stock torch.
-        serial_pass = Task(lambda: {name: operation() for name, operation in table.items()})
-        expected = serial_pass.result(GRACE_SECONDS)
+        expected = {name: operation.run() for name, operation in table.items()}
         for name, result in results.items():
             compare(name, result)
-        before, deadline = operations.global_state(), time.monotonic() + seconds
+        before, deadline = global_state.snapshot(), time.monotonic() + seconds
         _on_threads(draws, faults)
     if not faults:
-        after = operations.global_state()
+        after = global_state.snapshot()
         faults += [f"{name} is now {now!r}" for name, now in after.items() if now != before[name]]
-    return {"operations": counts.total(), "by_operation": dict(counts), "faults": list(faults)}
+    return {"operations": len(drawn), "by_operation": dict(Counter(drawn)), "faults": list(faults)}
 
 
 def _on_threads(work: Callable[[int], None], faults: list[str]) -> None:

@@ -327,8 +327,8 @@ def test_signatures_and_sources_of_what_is_patched():
         fx.Tracer.trace,
         fx.Tracer.__init__,
         torch.fx.Graph.python_code,
-        torch.jit.script,
-        torch.jit.load,
+        torch.jit._script.script,
+        torch.jit._serialization.load,
     ]
     functions += [
         torch.set_default_dtype,

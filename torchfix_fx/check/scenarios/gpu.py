@@ -6,17 +6,22 @@ import copy
 import gc
 import threading
 from contextlib import nullcontext
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from torchfix_fx.check.harness import (
+    Backend,
     Pause,
     Task,
     beside,
     expect,
     expect_close,
     in_parallel,
+    library,
     scenario,
 )
 from torchfix_fx.check.scenarios import activities
@@ -220,6 +225,115 @@ def random_graphs_on_workers() -> None:
     def draw(_: int) -> list[float]:
         return [compiled(torch.zeros(4, device="cuda"))[0].item() for _ in range(30)]
 
-    compiled = _graphed(lambda x: x + torch.rand_like(x))
+    compiled, replays = _graphed(lambda x: x + torch.rand_like(x)), count_replays()
     draws = [value for values in in_parallel(draw, 3, 200) for value in values[3:]]
     expect(len(set(draws)) > 0.9 * len(draws), "the threads drew the same numbers")
+    _expect_replays(replays, 3 * 27)
+
+
+@graphs_scenario
+def dropout_training_keeps_its_graphs() -> None:
+    def train(_: int) -> list[bytes]:
+        masks = []
+        with torch.cuda.stream(torch.cuda.Stream()):
+            weight = torch.ones(256, device="cuda", requires_grad=True)
+            for _ in range(30):
+                weight.grad = None
+                out = compiled(weight)
+                mask = out.detach().clone()
+                out.sum().backward()
+                expect(torch.equal(weight.grad, mask), "the gradient is that of another mask")
+                masks.append(bytes(mask.int().tolist()))
+                torch.rand(4, device="cuda")  # This raises while another thread's capture has the generator.
+        return masks
+
+    compiled, replays = _graphed(lambda x: torch.nn.functional.dropout(x, 0.5)), count_replays()
+    masks = [mask for masks in in_parallel(train, 3, 200) for mask in masks]
+    expect(len(set(masks)) == len(masks), "masks repeat")
+    _expect_replays(replays, 3 * 2 * 27)
+
+
+@graphs_scenario
+def seeded_graph_on_a_worker_draws_as_without_graphs() -> None:
+    def draws(compiled: Any) -> Any:
+        compiled(x)
+        torch.manual_seed(0)
+        return torch.stack([compiled(x).clone() for _ in range(6)])
+
+    x, replays = torch.ones(64, device="cuda"), count_replays()
+    plain, graphed = (
+        torch.compile(lambda x: x + torch.rand_like(x)),
+        _graphed(lambda x: x + torch.rand_like(x)),
+    )
+    import_module("torch._inductor.cudagraph_trees")
+    expect(torch.equal(Task(draws, graphed).result(200), draws(plain)), "the graph drew other numbers")
+    _expect_replays(replays, 6)
+
+
+@graphs_scenario
+def generate_on_a_thread_for_each_turn() -> None:
+    transformers = library("transformers")
+
+    def generate(prompt: Any, **options: Any) -> Any:
+        return model.generate(prompt, max_new_tokens=8, min_new_tokens=8, do_sample=False, **options).tolist()
+
+    torch.manual_seed(0)
+    size = {"vocab_size": 64, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**size, num_hidden_layers=1, initializer_range=0.5)
+    model, replays = transformers.LlamaForCausalLM(config).cuda().eval(), count_replays()
+    for prompt in torch.randint(3, 64, (4, 1, 5), device="cuda"):
+        turn = Task(partial(generate, prompt, cache_implementation="static"))
+        expect(turn.result(200) == generate(prompt), "a turn gave other tokens")
+    _expect_replays(replays, 4 * 5)
+
+
+@scenario("cuda-captures", gpu=True, limit=UNPATCHED)
+def own_capture_survives_other_threads_work() -> None:
+    def record(pause: Pause) -> None:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            y = x + 1
+            pause()
+        graph.replay()
+        expect_close(y, x + 1)
+
+    x = torch.ones(64, device="cuda")
+    with beside(record):
+        expect(torch.ones(2**22).cuda()[-1].item() == 1, "the upload went wrong")
+        waiting = [Task(torch.cuda.synchronize), Task(record, bool)]
+        for task in waiting:
+            task.wait_until_inside("wait")
+    for task in waiting:
+        task.result()
+
+
+@scenario("autograd-thread", gpu=True)
+def checkpoint_after_a_new_thread_count() -> None:
+    backend, x = Backend(), torch.randn(8, device="cuda", requires_grad=True)
+    layer = torch.compile(lambda x: x.sin().cos(), backend=backend)
+    torch.set_num_threads(2)
+    x.sin().sum().backward()
+    torch.set_num_threads(1)
+    checkpoint(layer, x, use_reentrant=False).sum().backward()
+    expect(len(backend.compiles) == 1, "the recomputation compiled again")
+
+
+@scenario(gpu=True, limit=True)
+def first_linalg_calls_at_once() -> None:
+    matrix = torch.eye(4, device="cuda") * 2
+    for inverse in in_parallel(lambda _: torch.linalg.inv(matrix), 8):
+        expect_close(inverse, matrix / 4)
+
+
+@scenario(gpu=True, limit=True)
+def cudnn_search_during_a_capture() -> None:
+    def record(pause: Pause) -> None:
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            x.sin()
+            pause()
+
+    x, kernel = torch.randn(2, 8, 32, 32, device="cuda"), torch.randn(8, 8, 3, 3, device="cuda")
+    torch.backends.cudnn.benchmark = True
+    torch.conv2d(x[:1], kernel)
+    with beside(record):
+        torch.conv2d(x, kernel)  # This shape is new to this thread.

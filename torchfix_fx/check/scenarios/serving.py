@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import inspect
 import io
 import sys
 import threading
@@ -139,7 +140,7 @@ def scripting_during_scripting() -> None:
         with activities.pausing_at(
             pause, lambda frame: frame.f_code.co_name == "create_methods_and_properties_from_stubs"
         ):
-            scripted = torch.jit.script(model)
+            scripted = torch.jit._script.script(model)
         expect_close(scripted(X), model(X))
 
     model = torch.nn.Linear(4, 4)
@@ -202,3 +203,25 @@ def onnx_translations_cross() -> None:
         first = finish()
     first_has_ended.set()
     expect((first, second.result()) == (["Sigmoid"], ["Tanh"]), "the graphs have each other's nodes")
+
+
+@scenario("triton-autotune")
+def autotuned_calls_cross() -> None:
+    triton = library("triton")
+    needs("do_bench" in inspect.signature(triton.autotune).parameters, "a way to tune without a GPU")
+
+    class Kernel:
+        arg_names = ("size", "pause")
+        fn = staticmethod(lambda: None)
+
+        def run(self, size: int, pause: Pause, **options: object) -> int:
+            pause()
+            return size
+
+    def call(size: int, pause: Pause) -> None:
+        expect(tuned.run(size, pause) == size, "it ran with other arguments")
+
+    configs = [triton.Config({"BLOCK": block}) for block in (1, 2)]
+    tuned = triton.autotune(configs, ["size"], do_bench=lambda run, quantiles: (run(), [1.0])[1])(Kernel())
+    with beside(partial(call, 1)):
+        call(2, bool)
