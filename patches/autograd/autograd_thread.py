@@ -2,8 +2,7 @@
 
 Symptom: on a GPU, one thread's first backward and another's flex_attention compile wait for each other.
 Cause: autograd's device thread needs the compile lock, whose holder is waiting for the device thread.
-    That thread also can't see the values that the other patches keep per thread, nor a later
-    torch.set_num_threads, so a checkpoint's recomputation compiles again there.
+    That thread also can't see the values that the other patches keep per thread.
 Upstream: no report known.
 Remove: when no patch requires it and the device thread no longer compiles.
 """
@@ -26,21 +25,7 @@ def _is_tracing() -> bool:
     return in_mode or in_fx or threads.is_compiling_here()
 
 
-class _ThreadCount:
-    """The device threads keep the CPU thread count of the first backward pass, and Dynamo guards on it."""
-
-    at_first_backward = 0
-
-    def differs(self) -> bool:
-        if not torch.cuda._initialized:
-            return False
-        self.at_first_backward = self.at_first_backward or torch.get_num_threads()
-        compiled = getattr(sys.modules.get("torch._dynamo.convert_frame"), "input_codes", None)
-        return bool(compiled and compiled.seen) and torch.get_num_threads() != self.at_first_backward
-
-
 def apply(edits: Edits) -> None:
-    edits.register(threads.needs_own_backward, _ThreadCount().differs)
     edits.register(threads.needs_own_backward, _is_tracing)
 
     @edits.surround(torch.autograd.graph._engine_run_backward)

@@ -21,6 +21,8 @@ from torchfix_fx.isolation import company, frames
 MODULE, CONVERT = "torch._dynamo.eval_frame", "torch._dynamo.convert_frame"
 # A call sets the counter to START and later to OFF, and gets the value before.
 START, OFF, SOME_FRAMES, NO_FRAMES = 0, -1, 1, 0
+# After any other skip, a frame further in may have run compiled.
+SKIPS_EVERY_FRAME = ("dispatch mode present", "tracing is disabled")
 
 
 def apply(edits: Edits) -> None:
@@ -48,12 +50,16 @@ def _leave_counter_off(edits: Edits, eval_frame: Any) -> None:
     edits.register(company.on_wake, lambda: stock_set(OFF))
 
     def compiled_nothing() -> bool:
-        """Whether Dynamo has just skipped the function that is being called, and has no code for it."""
-        if not getattr(eval_frame.dynamo_tls, "skip_reasons", None):
+        """Whether Dynamo is skipping every new frame, and has no code for the function that is being called."""
+        reasons = getattr(eval_frame.dynamo_tls, "skip_reasons", None)
+        if not reasons or not any(skip in reason for reason in reasons for skip in SKIPS_EVERY_FRAME):
             return False
         code = getattr(next(frames.callers()).f_locals.get("fn"), "__code__", None)
-        forwards_to_module = code is None or code.co_name.endswith("_call_impl")
-        return not forwards_to_module and not eval_frame._debug_get_cache_entry_list(code)
+        if code is None or sys.modules["torch._dynamo.trace_rules"].check(
+            code
+        ):  # It only passes the call on.
+            return False
+        return not eval_frame._debug_get_cache_entry_list(code)
 
     @edits.replace(eval_frame, "set_fullgraph_compiled_frame_count")
     def set_count(count: int) -> object:

@@ -2,7 +2,8 @@
 
 Symptom: a NameError, a SyntaxError or wrong values when threads make the first call to a lazily built
     GraphModule together, as they do after sharing a compile.
-Cause: Graph.python_code swaps the function that names each node, on the shared nodes themselves.
+Cause: Graph.python_code swaps the function that names each node, on the shared nodes themselves. Without
+    the GIL, two graphs can also get one file name, and so each other's source.
 Upstream: no report known.
 Remove: when code generation leaves the nodes alone.
 """
@@ -13,18 +14,27 @@ import weakref
 from torchfix_fx.editing.declaration import Target
 from torchfix_fx.editing.edits import Edits
 from torchfix_fx.editing.hooks import Steps
-from torchfix_fx.isolation import waits
+from torchfix_fx.isolation import forks, waits
 
 MODULE = "torch.fx.graph"
 
 
 def apply(edits: Edits) -> None:
     locks = weakref.WeakKeyDictionary[object, waits.Lock]()  # On the graph, a lock would be pickled.
+    key_lock = forks.new_lock()
 
     @edits.surround(sys.modules[MODULE].Graph.python_code)
     def one_at_a_time(self: object) -> Steps:
         with waits.turn(locks.setdefault(self, waits.Lock()), "generating a graph's code"):
             yield
 
+    @edits.surround(sys.modules[f"{MODULE}_module"]._EvalCacheLoader._get_key)
+    def one_key_each() -> Steps:
+        with key_lock:
+            yield
 
-TARGETS = [Target(f"{MODULE}:Graph.python_code", "self, root_module.*")]
+
+TARGETS = [
+    Target(f"{MODULE}:Graph.python_code", "self, root_module.*"),
+    Target(f"{MODULE}_module:_EvalCacheLoader._get_key", "self"),
+]

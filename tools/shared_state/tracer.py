@@ -27,6 +27,7 @@ from torchfix_fx.isolation import forks, threads
 
 # These two make changes on torch's behalf.
 FOLLOWED = (os.path.join(torch.__path__[0], ""), unittest.mock.__file__, warnings.__file__)
+ON_BEHALF = ("unittest.mock", "torch.utils._config_module", "contextlib")  # Their caller is what matters.
 CONTAINERS = (list, deque, MutableMapping, MutableSet, WeakSet)
 _UNKNOWN = object()
 set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
@@ -118,7 +119,10 @@ class Tracer:
             return
         state = self._state_written(frame, site, is_global)
         if state and not any(lock._is_owned() for lock in list(forks._locks)):  # Or a patch takes turns here.
-            place = f"{os.path.relpath(frame.f_code.co_filename, FOLLOWED[0])}:{frame.f_lineno}"
+            while frame.f_globals.get("__name__") in ON_BEHALF:
+                frame = frame.f_back
+                state = state.partition(" by ")[0] + f" by {frame.f_globals.get('__name__')}"
+            place = f"{frame.f_code.co_filename.removeprefix(FOLLOWED[0])}:{frame.f_lineno}"
             self.writes.add(Write(state, place, threads.is_compiling_here()))
 
     def _state_written(self, frame, site, is_global):

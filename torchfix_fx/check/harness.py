@@ -119,7 +119,7 @@ class Task:
         deadline, last = time.monotonic() + WAIT_SECONDS, None
         while self.thread.is_alive():
             stack = frames.stacks().get(self.thread.ident or 0, [])
-            place = stack and (id(stack[0]), stack[0].f_lasti)
+            place = stack and (stack[0].address, stack[0].f_lasti)
             if place == last and any(frame.f_code.co_name in function_names for frame in stack):
                 return
             expect(time.monotonic() < deadline, f"hung: a thread never reached {function_names}")

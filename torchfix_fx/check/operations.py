@@ -101,9 +101,10 @@ def _renewed(make: Callable[[], Any]) -> Callable[[], Any]:
 
 
 def _tracing(net: Net) -> Operations:
-    graphs = [torch.fx.symbolic_trace(each) for each in (net, lambda x: x.sin() + 1)]
+    whole = torch.nn.Sequential(net)  # FX can't pickle the annotations of Net.forward, which are strings.
+    graphs = [torch.fx.symbolic_trace(each) for each in (whole, lambda x: x.sin() + 1)]
     saved = [pickle.dumps(graph) for graph in graphs]
-    lazy_graph = _renewed(lambda: _LazyGraphModule(net, copy.deepcopy(graphs[0].graph)))
+    lazy_graph = _renewed(lambda: _LazyGraphModule(whole, copy.deepcopy(graphs[0].graph)))
     swap_cos = {torch.ops.aten.cos.default: lambda x: x.sinh()}
 
     def interrupt() -> None:
@@ -240,6 +241,8 @@ def _with_libraries(net: Net) -> Operations:
     operations = {}
     if importlib.util.find_spec("transformers"):
         transformers, folder = importlib.import_module("transformers"), tempfile.TemporaryDirectory()
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
         config = transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1, n_positions=4, vocab_size=4)
         transformers.GPT2LMHeadModel(config).save_pretrained(folder.name)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 import threading
 from collections.abc import Iterator
-from types import FrameType
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 from torchfix_fx.editing.collector import collector_paused
 
@@ -28,10 +29,26 @@ _TRACING_FRAMES = {
 }
 
 
-def stacks() -> dict[int, list[FrameType]]:
-    """Every thread's frames, innermost first."""
+class Snapshot(NamedTuple):
+    """Where a frame was. Holding the frame itself would keep its tensors alive after it has returned."""
+
+    f_code: CodeType
+    f_globals: dict[str, Any]
+    f_lasti: int
+    f_lineno: int
+    address: int
+
+
+Stack = list[Snapshot]  # Innermost first.
+
+
+def stacks() -> dict[int, Stack]:
     with collector_paused():
-        return {thread: list(_outwards(top)) for thread, top in sys._current_frames().items()}
+        return {thread: list(map(_snapshot, _outwards(top))) for thread, top in sys._current_frames().items()}
+
+
+def _snapshot(frame: FrameType) -> Snapshot:
+    return Snapshot(frame.f_code, frame.f_globals, frame.f_lasti, frame.f_lineno, id(frame))
 
 
 def callers() -> Iterator[FrameType]:
@@ -45,11 +62,11 @@ def _outwards(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def module_of(frame: FrameType) -> str:
+def module_of(frame: FrameType | Snapshot) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def package_of(frame: FrameType) -> str:
+def package_of(frame: FrameType | Snapshot) -> str:
     return module_of(frame).partition(".")[0]
 
 

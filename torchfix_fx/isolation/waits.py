@@ -11,7 +11,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import FrameType
 
 from torchfix_fx import events
 from torchfix_fx.editing.hooks import Steps
@@ -133,7 +132,7 @@ class _Progress:
         return still > PATIENCE_SECONDS or outside > OWN_CODE_SECONDS or self.is_capped()
 
 
-def stack_of_worker(thread: int) -> list[FrameType]:
+def stack_of_worker(thread: int) -> frames.Stack:
     """A thread that is queued behind a compile gets on as that compile does."""
     stacks = frames.stacks()
     stack = stacks.get(thread, [])
@@ -141,12 +140,12 @@ def stack_of_worker(thread: int) -> list[FrameType]:
     return stacks.get(CompileLock().holder(), stack) if queued else stack
 
 
-def position_in_torch(stack: list[FrameType]) -> object:
+def position_in_torch(stack: frames.Stack) -> object:
     """A value that changes as the thread gets on in torch's code."""
     for depth, frame in enumerate(stack):
         if frames.package_of(frame) == "torch":
             in_library = all(frames.package_of(inner) in sys.stdlib_module_names for inner in stack[:depth])
             if depth and in_library and frames.module_of(frame).startswith("torch._inductor."):
                 return object()  # Inductor is waiting for a C++ or Triton compiler.
-            return id(frame), frame.f_code, frame.f_lasti
+            return frame.address, frame.f_code, frame.f_lasti
     return None

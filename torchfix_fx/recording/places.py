@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
 from types import CodeType, FrameType
 
 from torchfix_fx.isolation import frames
@@ -18,13 +17,9 @@ def _is_users(frame: FrameType) -> bool:
     return not (package in _NOT_THE_USERS or is_generated or is_ours)
 
 
-def place_in(stack: Iterable[FrameType]) -> str | None:
-    frame = next(filter(_is_users, stack), None)
-    return frame and f"{frame.f_code.co_filename}:{frame.f_lineno}"
-
-
 def here() -> str | None:
-    return place_in(frames.callers())
+    frame = next(filter(_is_users, frames.callers()), None)
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
 
 
 def definition_of(code: CodeType) -> str:
@@ -35,7 +30,7 @@ def name_of(code: CodeType) -> str:
     return getattr(code, "co_qualname", code.co_name)
 
 
-def lines_of(stack: list[FrameType]) -> list[str]:
+def lines_of(stack: frames.Stack) -> list[str]:
     """A stack, outermost first."""
     return [
         f"{frame.f_code.co_filename}:{frame.f_lineno} in {frame.f_code.co_name}" for frame in reversed(stack)

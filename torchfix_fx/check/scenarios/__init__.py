@@ -13,6 +13,7 @@ from torchfix_fx.check.scenarios import (
     limits,
     loading,
     serving,
+    shared_state,
     tracing,
     unseen,
 )
@@ -27,6 +28,7 @@ __all__ = [
     "limits",
     "loading",
     "serving",
+    "shared_state",
     "tracing",
     "unseen",
 ]

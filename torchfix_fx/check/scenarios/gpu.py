@@ -11,10 +11,8 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from torchfix_fx.check.harness import (
-    Backend,
     Pause,
     Task,
     beside,
@@ -270,7 +268,7 @@ def seeded_graph_on_a_worker_draws_as_without_graphs() -> None:
     _expect_replays(replays, 6)
 
 
-@graphs_scenario
+@scenario(gpu=True, limit=UNPATCHED)
 def generate_on_a_thread_for_each_turn() -> None:
     transformers = library("transformers")
 
@@ -305,17 +303,6 @@ def own_capture_survives_other_threads_work() -> None:
             task.wait_until_inside("wait")
     for task in waiting:
         task.result()
-
-
-@scenario("autograd-thread", gpu=True)
-def checkpoint_after_a_new_thread_count() -> None:
-    backend, x = Backend(), torch.randn(8, device="cuda", requires_grad=True)
-    layer = torch.compile(lambda x: x.sin().cos(), backend=backend)
-    torch.set_num_threads(2)
-    x.sin().sum().backward()
-    torch.set_num_threads(1)
-    checkpoint(layer, x, use_reentrant=False).sum().backward()
-    expect(len(backend.compiles) == 1, "the recomputation compiled again")
 
 
 @scenario(gpu=True, limit=True)

@@ -1,0 +1,88 @@
+"""Races on what torch builds at first use, or changes in passing."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from types import FrameType
+from typing import Any
+
+import torch
+
+from torchfix_fx.check.harness import Pause, Task, beside, expect, expect_close, scenario
+from torchfix_fx.check.scenarios import activities
+from torchfix_fx.check.scenarios.activities import X
+
+GROUP = "capture"
+
+
+@scenario("operator-lookup")
+def first_lookups_of_an_operator() -> None:
+    def look_up(pause: Pause) -> Any:
+        with activities.pausing_at(pause, lambda frame: frame.f_code.co_name == "_get_packet"):
+            return namespace.double
+
+    torch.compile(lambda x: x + 1, backend="eager")(X)
+    operators, namespace = torch.library.Library("torchfix_fx", "FRAGMENT"), torch.ops.torchfix_fx
+    operators.define("double(Tensor x) -> Tensor")
+    vars(namespace).pop("double", None)
+    with beside(look_up) as finish:
+        second = Task(look_up, bool)
+        second.wait_until_inside("once")
+        expect(finish() is second.result(), "the operator has two objects")
+
+
+@scenario("buffer-hooks")
+def buffer_registered_as_an_export_ends() -> None:
+    def build(pause: Pause) -> None:
+        def hook(module: object, name: str, buffer: object) -> None:
+            if name == "built":
+                pause()
+
+        for each in (hook, lambda *_: None):
+            torch.nn.modules.module.register_module_buffer_registration_hook(each)
+        layer = torch.nn.Module()
+        layer.register_buffer("built", X)
+        expect_close(layer.built, X)
+
+    with beside(activities.export) as finish_export, beside(build):
+        finish_export()
+
+
+@scenario("graph-code")
+def graphs_get_file_names_of_their_own() -> None:
+    def trace(pause: Pause) -> Any:
+        def between_reading_and_counting(frame: FrameType, event: str, _: object) -> Any:
+            if frame.f_code.co_name != "_get_key":
+                return None
+            if "key" in frame.f_locals:
+                sys.settrace(None)
+                pause()
+            return between_reading_and_counting
+
+        sys.settrace(between_reading_and_counting)  # Only without the GIL can a thread be overtaken there.
+        return torch.fx.GraphModule({}, graphs[0])
+
+    graphs = [torch.fx.symbolic_trace(each).graph for each in (lambda x: x.sin(), lambda x: x.cos())]
+    for graph in graphs:
+        graph._co_fields = {}
+    with beside(trace) as finish:
+        second = Task(torch.fx.GraphModule, {}, graphs[1])
+        second.wait_until_inside("one_key_each")
+        sources = [inspect.getsource(each.forward) for each in (finish(), second.result())]
+    expect("sin" in sources[0] and "cos" in sources[1], "a graph has the other's source")
+
+
+@scenario("reset-backends")
+def compile_called_during_a_reset() -> None:
+    def reset(pause: Pause) -> None:
+        def backend(graph: Any, inputs: Any) -> Any:
+            return graph
+
+        vars(backend)["reset"] = pause
+        torch.compile(lambda x: x + 1, backend=backend)(X)
+        torch.compiler.reset()
+
+    with beside(reset):
+        compiled = torch.compile(lambda x: x + 2, backend=lambda graph, inputs: graph)
+    expect_close(compiled(X), X + 2)
