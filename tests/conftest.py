@@ -2,8 +2,16 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
+
+from torchfix_fx import log
+
+
+def environment(**variables):
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("TORCHFIX_FX_")}
+    return {**clean, "OMP_NUM_THREADS": "1", **variables}
 
 
 @pytest.fixture
@@ -12,11 +20,10 @@ def python(tmp_path):
 
     def run(code, *flags, status=0, seconds=200, **variables):
         (tmp_path / "program.py").write_text(textwrap.dedent(code))
-        clean = {name: value for name, value in os.environ.items() if not name.startswith("TORCHFIX_FX_")}
         done = subprocess.run(
             [sys.executable, *flags, "program.py"],
             cwd=tmp_path,
-            env={**clean, "OMP_NUM_THREADS": "1", **variables},
+            env=environment(**variables),
             capture_output=True,
             text=True,
             timeout=seconds,
@@ -25,3 +32,27 @@ def python(tmp_path):
         return done
 
     return run
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Runs `torchfix-fx` in that same folder."""
+
+    def run(*arguments, status=0, **variables):
+        done = subprocess.run(
+            [Path(sys.executable).with_name("torchfix-fx"), *map(str, arguments)],
+            cwd=tmp_path,
+            env=environment(**variables),
+            capture_output=True,
+            text=True,
+            timeout=400,
+        )
+        assert done.returncode == status, done.stdout + done.stderr
+        return done
+
+    return run
+
+
+@pytest.fixture(autouse=True)
+def fresh_warnings(monkeypatch):
+    monkeypatch.setattr(log, "_seen", set())

@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from typing import Any
 
 # Taken before gevent can swap them for versions that treat each greenlet as a thread.
-ThreadLocal, RLock, thread_id = _thread._local, _thread.RLock, _thread.get_ident
+ThreadLocal = _thread._local
+RLock = _thread.RLock
+thread_id = _thread.get_ident
 
 RUN_REQUEST = "_TORCHFIX_FX_RUN"  # How `torchfix-fx run` speaks to the interpreter that it becomes.
 _ENGINE, _SESSION = "torchfix_fx.engine.lifecycle", "torchfix_fx.recording.session"

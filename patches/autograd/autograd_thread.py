@@ -34,7 +34,7 @@ def apply(edits: Edits) -> None:
             if needs_own_backward():
                 with torch.autograd.set_multithreading_enabled(False):
                     yield
-                return
+                break
 
 
 TARGETS = [

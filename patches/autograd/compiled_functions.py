@@ -27,6 +27,6 @@ def on_compiled_function(edits: Edits, action: Callable[[CompiledFunction], None
     @edits.surround(sys.modules[MODULE].RuntimeWrapper.post_compile)
     def show(compiled_fn: object) -> Steps:
         function: Any = getattr(compiled_fn, "__self__", None)
-        if isinstance(function, type) and hasattr(function, "compiled_bw"):
+        if issubclass(type(function), type) and hasattr(function, "compiled_bw"):
             action(function)
         yield

@@ -17,6 +17,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from torch.utils._config_module import ContextDecorator
+
 from torchfix_fx.editing.declaration import Target
 from torchfix_fx.editing.edits import Edits
 from torchfix_fx.editing.hooks import Steps
@@ -30,7 +32,7 @@ from torchfix_fx.patches.config.writes import Kind, current_write, same
 EFFECTS = ["Changes the class of a setting's entry when a block or an assignment first uses that setting."]
 
 
-class _Block(sys.modules[MODULE].ContextDecorator):  # type: ignore[name-defined]
+class _Block(ContextDecorator):
     """What config.patch returns. Threads can be inside one at the same time."""
 
     def __init__(self, storage: Storage, config: Any, changes: dict[str, object], stock: Any) -> None:

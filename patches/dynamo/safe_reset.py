@@ -70,7 +70,7 @@ def apply(edits: Edits) -> None:
 
     def keep_new_calls_out() -> Steps:
         if company.door.raw._is_owned():  # One of the two functions is calling the other, or we are alone.
-            return
+            return None
         with threads.compile_lock(), waits.turn(company.door, "a reset of Dynamo"):
             try:
                 second_thread.listen(_wait_at_the_door)

@@ -53,7 +53,7 @@ def _inline_stock_code(edits: Edits) -> None:
 
 def _skip_our_folders(edits: Edits) -> None:
     """Our objects stand where torch's would, in files that Dynamo skips."""
-    rules = sys.modules[RULES]
+    rules: Any = sys.modules[RULES]
     paths = [os.path.join(sys.modules[package].__path__[0], name, "") for package, name in OUR_FOLDERS]
     folders = [rules._as_posix_path(path) for path in paths]
     pattern = rules.SKIP_DIRS_RE

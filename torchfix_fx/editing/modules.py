@@ -19,7 +19,8 @@ class PassesForModule(type):
 
 def forward(module: ModuleType, name: str, holder: object) -> None:
     if module.__name__ not in _our_classes:
-        module.__class__ = _our_classes[module.__name__] = PassesForModule("module", (type(module),), {})
+        _our_classes[module.__name__] = PassesForModule("module", (type(module),), {})
+        module.__class__ = _our_classes[module.__name__]
     attribute = property(
         lambda _: getattr(holder, name),
         lambda _, value: setattr(holder, name, value),

@@ -21,6 +21,10 @@ class Clocks:
         ]
 
 
+def time_of(ident: int) -> int | None:
+    return next((_cpu_time(thread) for thread in threading.enumerate() if thread.ident == ident), None)
+
+
 def _other_threads() -> list[threading.Thread]:
     inductor = sys.modules.get("torch._inductor.async_compile")
     pool = getattr(getattr(inductor, "AsyncCompile", None), "pool", None)

@@ -15,7 +15,7 @@ from functools import partial
 from torchfix_fx import events
 from torchfix_fx.editing.hooks import Steps
 from torchfix_fx.hook import thread_id
-from torchfix_fx.isolation import forks, frames, threads
+from torchfix_fx.isolation import cpu_clocks, forks, frames, threads
 from torchfix_fx.log import warn_once
 
 PATIENCE_SECONDS = 8.0  # With a thread that stands still.
@@ -122,8 +122,9 @@ class _Progress:
     def is_stuck(self, thread: int) -> bool:
         if (now := time.monotonic()) < self.looked + LOOK_SECONDS:
             return False
-        stack, self.looked = stack_of_worker(thread), now
-        position = [(frame.f_code, frame.f_lasti) for frame in stack]
+        (worker, stack), self.looked = worker_for(thread), now
+        # A loop can be at the same instruction at every look, since Python switches threads at few places.
+        position = (cpu_clocks.time_of(worker), [(frame.f_code, frame.f_lasti) for frame in stack])
         if position != self.position:
             self.position, self.moved = position, now
         if (in_torch := position_in_torch(stack)) != self.position_in_torch:
@@ -132,12 +133,12 @@ class _Progress:
         return still > PATIENCE_SECONDS or outside > OWN_CODE_SECONDS or self.is_capped()
 
 
-def stack_of_worker(thread: int) -> frames.Stack:
-    """A thread that is queued behind a compile gets on as that compile does."""
-    stacks = frames.stacks()
+def worker_for(thread: int) -> tuple[int, frames.Stack]:
+    """The thread whose progress counts, and its stack. One that is queued behind a compile gets on as that does."""
+    stacks, compiler = frames.stacks(), CompileLock().holder()
     stack = stacks.get(thread, [])
-    queued = stack and "compile_lock" in stack[0].f_code.co_names
-    return stacks.get(CompileLock().holder(), stack) if queued else stack
+    is_queued = stack and "compile_lock" in stack[0].f_code.co_names and compiler in stacks
+    return (compiler, stacks[compiler]) if is_queued else (thread, stack)
 
 
 def position_in_torch(stack: frames.Stack) -> object:

@@ -43,7 +43,7 @@ def watch_for_stalls(seconds: float, show: Callable[[str], None]) -> None:
         now, earlier, seen = time.monotonic(), seen, {}
         for activity in activities.everything():
             if activity.kind in MAY_STALL:
-                stack = waits.stack_of_worker(
+                _, stack = waits.worker_for(
                     activity.holder if isinstance(activity, Wait) else activity.thread
                 )
                 position = (waits.position_in_torch(stack), places.lines_of(stack))

@@ -114,7 +114,7 @@ def lowerings_cross() -> None:
 
     def lower(pause: Pause) -> None:
         def sets_the_layout_flag(frame: Any) -> bool:
-            patcher = frame.f_locals.get("self") if frame.f_code.co_name == "__enter__" else None
+            patcher: Any = frame.f_locals.get("self") if frame.f_code.co_name == "__enter__" else None
             return type(patcher).__name__ == "_patch" and patcher.attribute == "allow_indexing"
 
         with FakeTensorMode() as mode:

@@ -93,7 +93,7 @@ def _watch_compiles(edits: Edits, convert: Any) -> None:
             result = yield
             # Dynamo also looks at frames that it then leaves alone.
             if getattr(getattr(result, "guarded_code", result), "code", None) is None or is_nested:
-                return
+                return None
             counts[code] = counts.get(code, 0) + 1
             work.detail = f", compile {counts[code]}"
             if failures := guard_failures.get(code, [])[failures_before:]:

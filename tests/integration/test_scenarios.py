@@ -5,7 +5,7 @@ import torch
 
 from torchfix_fx.check import runner
 from torchfix_fx.check.scenarios import SCENARIOS
-from torchfix_fx.patch import covers, parse_version
+from torchfix_fx.editing.declaration import covers
 from torchfix_fx.patches.catalogue import PATCHES
 
 
@@ -20,19 +20,19 @@ def test_scenario(name, results):
     if result["verdict"] == "n/a":
         pytest.skip(result["detail"])
     assert result["verdict"] != "failing", result["detail"] + "\n" + result["log"]
-    if runner.group_of(SCENARIOS[name]) == "harmless":
+    if SCENARIOS[name].group == "harmless":
         assert result["stock"] == "ok", "it is meant to show what works on stock torch"
 
 
-# These two only make other patches safe, or cure what shows in some builds alone.
+# These only make other patches safe, or cure what shows in some builds alone.
+HELPERS = ("config-in-pools", "fake-device-guard", "second-thread", "unseen-by-dynamo")
+
+
 @pytest.mark.parametrize(
-    "patch",
-    [each for each in PATCHES if each.name not in ("config-in-pools", "fake-device-guard")],
-    ids=lambda p: p.name,
+    "patch", [each for each in PATCHES if each.name not in HELPERS], ids=lambda p: p.name
 )
 def test_patch_fixes_a_scenario_that_fails_on_stock_torch(patch, results):
-    verdicts = {result["verdict"] for result in results.values() if result["patch"] == patch.name}
-    assert verdicts, "it has no scenario"
-    if not covers(patch, parse_version(str(torch.__version__))) or verdicts == {"n/a"}:
+    verdicts = {results[each.name]["verdict"] for each in runner.select([patch.name])}
+    if not covers(patch, torch.__version__) or verdicts == {"n/a"}:
         pytest.skip("not for this torch or machine")
     assert "fixed" in verdicts

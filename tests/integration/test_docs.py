@@ -2,8 +2,9 @@ import runpy
 from pathlib import Path
 
 from torchfix_fx.check.scenarios import SCENARIOS
+from torchfix_fx.recording.kinds import KINDS
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 
 def test_patch_list_is_current():
@@ -14,4 +15,9 @@ def test_patch_list_is_current():
 
 def test_every_known_limit_is_explained():
     page = (ROOT / "docs" / "limits.md").read_text()
-    assert not [name for name, each in SCENARIOS.items() if each.limit and not each.gpu and name not in page]
+    assert not [name for name, each in SCENARIOS.items() if each.limit and name not in page]
+
+
+def test_every_kind_of_finding_is_explained():
+    page = (ROOT / "docs" / "watching.md").read_text()
+    assert not [kind for kind in KINDS if f"`{kind}`" not in page]

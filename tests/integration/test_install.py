@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 HOOK_FIRES = """
 import importlib.util, sys
 assert any("torchfix_fx.hook" in repr(finder) for finder in sys.meta_path)

@@ -1,20 +1,16 @@
 import pytest
 
-from torchfix_fx import hook, log, settings
-from torchfix_fx.patch import Patch, covers, parse_version
+from torchfix_fx import hook, settings
+from torchfix_fx.editing.declaration import Range, covers
 
 NAMES = ["fx-hooks", "compile-once"]
-
-
-@pytest.fixture(autouse=True)
-def fresh_warnings(monkeypatch):
-    monkeypatch.setattr(log, "_seen", set())
+MEANINGS = {name: [name] for name in NAMES}
 
 
 @pytest.mark.parametrize(
     ("value", "off"),
     [
-        *((value, True) for value in ("1", "true", " YES ", "On")),
+        *((value, True) for value in ("1", "true", " YES ", "On", "y", "all", "1,", '"1"', "'true'")),
         *((value, False) for value in ("", "0", "False", "fx-hooks")),
     ],
 )
@@ -29,14 +25,14 @@ def test_off_switch(value, off, monkeypatch):
 )
 def test_patch_names_as_people_type_them(value, names, monkeypatch, caplog):
     monkeypatch.setenv("TORCHFIX_FX_DISABLE", value)
-    assert settings.patch_names("TORCHFIX_FX_DISABLE", NAMES) == set(names)
+    assert settings.patch_names("TORCHFIX_FX_DISABLE", MEANINGS) == set(names)
     assert not caplog.records
 
 
 def test_unknown_names_get_one_warning_with_the_valid_ones(monkeypatch, caplog):
     monkeypatch.setenv("TORCHFIX_FX_ENABLE", "nope,fx-hooks,neither")
     for _ in range(2):
-        assert settings.patch_names("TORCHFIX_FX_ENABLE", NAMES) == {"fx-hooks"}
+        assert settings.patch_names("TORCHFIX_FX_ENABLE", MEANINGS) == {"fx-hooks"}
     (message,) = caplog.messages
     assert all(word in message for word in ("nope", "neither", *NAMES))
 
@@ -64,4 +60,4 @@ def test_malformed_guards_get_one_warning(monkeypatch, caplog):
     ],
 )
 def test_version_gate(version, answer):
-    assert covers(Patch("example", [], print, since="2.6", until="2.14"), parse_version(version)) is answer
+    assert covers(Range("2.6", "2.14"), version) is answer

@@ -95,6 +95,40 @@ def test_activation_never_raises(python):
     assert python(code).stderr.count("could not start") == 1
 
 
-@pytest.mark.parametrize("module", ["patches", "patches.autograd_thread"])
+@pytest.mark.parametrize("module", ["patches", "patches.autograd.autograd_thread"])
 def test_patches_imported_before_torch(python, module):
     assert "could not start" not in python(f"import torchfix_fx.{module}" + IS_ACTIVE).stderr
+
+
+def test_only_the_wanted_patches_are_loaded(python):
+    code = """
+        import sys, torch
+        print(*(name.split(".")[2] for name in sys.modules if name.startswith("torchfix_fx.patches.")))
+    """
+    assert "libraries" not in python(code).stdout
+    assert set(python(code, TORCHFIX_FX_ONLY="import-order").stdout.split()) == {"catalogue", "process"}
+
+
+def test_a_helper_that_fails_to_import_stops_only_its_patch(python):
+    done = python("""
+        import sys
+        sys.modules["torchfix_fx.patches.fx.lending"] = None
+        import torch, torchfix_fx
+        print(*(each["name"] for each in torchfix_fx.status()["patches"] if each["state"] == "stood-down"))
+    """)
+    assert done.stdout.split() == ["fx-hooks"]
+
+
+def test_fork_under_gevent(python):
+    pytest.importorskip("gevent")
+    done = python("""
+        from gevent import monkey
+        monkey.patch_all()
+        import os, torch
+        compiled = torch.compile(lambda x: x + 1, backend="eager")
+        compiled(torch.ones(1))
+        if (child := os.fork()) == 0:
+            os._exit(int(compiled(torch.ones(2)).sum() != 4))
+        assert os.waitpid(child, 0)[1] == 0
+    """)
+    assert "torchfix_fx" not in done.stderr

@@ -7,11 +7,16 @@ import pytest
 # Imports every module that a patch waits for, with the package switched off, and can photograph them.
 STOCK = """
 import gc, importlib, importlib.util, os, sys, types, torch, torchfix_fx
-from torchfix_fx.patch import covers, parse_version
+from torchfix_fx.editing.declaration import covers
+from torchfix_fx.engine import lifecycle
 from torchfix_fx.patches.catalogue import PATCHES
-version = parse_version(str(torch.__version__))
-patches = [each for each in PATCHES if covers(each, version) and not each.name.startswith("transformers")]
-modules = [importlib.import_module(t.module) for each in patches for t in each.targets if covers(t, version)]
+version = str(torch.__version__)
+patches = [each for each in PATCHES if covers(each, version) and each.subject != "libraries"]
+patches = [each for each in patches if "onnx" not in each.name]
+modules = [importlib.import_module(each.loads_after) for each in patches]
+def targets_of(patch):
+    return [each for each in lifecycle.load(patch).TARGETS if covers(each, version)]
+modules += [importlib.import_module(target.module) for each in patches for target in targets_of(each)]
 torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))
 os.environ.update(TORCHFIX_FX_DISABLE="0", TORCHFIX_FX_ENABLE="random-streams")
 
@@ -68,7 +73,7 @@ def test_apply_and_revert_are_idempotent_and_exact(on_stock):
 def test_no_function_still_uses_a_global_that_became_per_thread(on_stock):
     on_stock("""
         import dis
-        from torchfix_fx.functions import code_tree
+        from torchfix_fx.editing.functions import code_tree
         torchfix_fx.apply(strict=True)
         def properties(module):
             return {name for name in dir(type(module)) if type(getattr(type(module), name)) is property}
@@ -89,8 +94,9 @@ def test_each_patch_stands_down_whole_on_an_unknown_shape(on_stock):
     on_stock("""
         import functools, logging.handlers
         from torchfix_fx import PatchError, log
-        from torchfix_fx.functions import layers
-        from torchfix_fx.patch import resolve
+        from torchfix_fx.editing.functions import layers
+        from torchfix_fx.editing.probe import resolve
+        from torchfix_fx.engine.selection import known_patches, with_needs
 
         warnings = logging.handlers.BufferingHandler(1000)
         logging.getLogger("torchfix_fx").addHandler(warnings)
@@ -106,19 +112,19 @@ def test_each_patch_stands_down_whole_on_an_unknown_shape(on_stock):
             stock = layers(getattr(owner, name))[-1]
             setattr(owner, name, types.FunctionType((lambda surprise: None).__code__, stock.__globals__))
 
-        for patch in patches:
-            targets = [each for each in patch.targets if covers(each, version)]
+        # Python itself can't do without what the first relies on, nor the engine without the second's.
+        for patch in (each for each in patches if each.name not in ("import-order", "fork-child")):
+            targets = targets_of(patch)
             target = ([each for each in targets if each.parameters is not None] or targets)[-1]
             module, _, path = target.path.partition(":")
             parent, _, name = path.rpartition(".") if target.parameters is not None else ("", "", path.split(".")[0])
             owner = resolve(f"{module}:{parent}") if parent else sys.modules[module]
-            os.environ["TORCHFIX_FX_DISABLE"] = ",".join(
-                each.name for each in PATCHES if each.name not in (patch.name, *patch.requires, "autograd-thread")
-            )
+            os.environ.update(TORCHFIX_FX_ONLY=patch.name, TORCHFIX_FX_ENABLE="")
+            others = [each for each in patches if each.name in with_needs([patch.name], known_patches()) - {patch.name}]
+            if any(other.path == target.path for each in others for other in targets_of(each)):
+                continue  # A patch that it needs stands down first, and is tried in its own turn.
             damages = [(rename, name), (wrap, "wrapped"), (resign, "surprise")]
             for damage, why in damages[: 1 if target.parameters is None else 3]:
-                if patch.name == "import-order" and damage is not wrap:
-                    continue  # Python itself can't import without it.
                 stock = vars(owner)[name]
                 damage(owner, name)
                 log._seen.clear(), warnings.flush()
@@ -137,17 +143,21 @@ def test_each_patch_stands_down_whole_on_an_unknown_shape(on_stock):
 
 def test_patch_that_fails_halfway_is_undone(on_stock):
     on_stock("""
-        def halfway(apply):
-            def fail(edits):
-                apply(edits)
-                raise ValueError("halfway")
-            return fail
+        def fail(edits):
+            apply(edits)
+            made.append(len(edits.made))
+            raise ValueError("halfway")
 
-        before = photograph()
-        PATCHES[:] = [each._replace(apply=halfway(each.apply), requires=()) for each in PATCHES]
-        torchfix_fx.apply()
-        assert all("halfway" in states()[each.name]["reason"] for each in patches)
-        assert not changes(before), changes(before)
+        before, made = photograph(), []
+        for patch in patches:
+            code = lifecycle.load(patch)
+            apply, code.apply = code.apply, fail
+            os.environ.update(TORCHFIX_FX_ONLY=patch.name, TORCHFIX_FX_ENABLE="")
+            torchfix_fx.apply()
+            assert "halfway" in states()[patch.name]["reason"], patch
+            torchfix_fx.revert()
+            code.apply = apply
+        assert sum(made) > 100 and not changes(before), changes(before)
     """)
 
 
@@ -178,3 +188,25 @@ def test_disabling_a_patch_disables_its_dependants_and_revert_refuses_during_a_t
         torchfix_fx.revert()
     """
     python(code, TORCHFIX_FX_DISABLE="Autograd_Thread")
+
+
+def test_revert_leaves_a_wrapper_that_came_after_ours(python):
+    python("""
+        import torch, torchfix_fx
+        ours = torch._ops.get_cached_ops
+        theirs = torch._ops.get_cached_ops = lambda: ours()
+        states = {each["name"]: each for each in torchfix_fx.revert()["patches"]}
+        assert torch._ops.get_cached_ops is theirs and states["fx-hooks"]["state"] == "reverted"
+        assert "another library" in states["dispatch-cache"]["reason"]
+        torch._ops.get_cached_ops = ours
+        assert "applied" not in {each["state"] for each in torchfix_fx.revert()["patches"]}
+    """)
+
+
+def test_turning_off_half_of_a_pair_turns_off_both(python):
+    code = """
+        import torch._dynamo, torchfix_fx
+        states = {each["name"]: each["state"] for each in torchfix_fx.status()["patches"]}
+        assert (states["fx-hooks"], states["dispatch-state"]) == ("disabled", "applied")
+    """
+    python(code, TORCHFIX_FX_DISABLE="dynamo-sees-originals")
