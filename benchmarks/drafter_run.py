@@ -145,6 +145,7 @@ def main():
     parser.add_argument("processes", type=int)
     parser.add_argument("indices", type=int, nargs="+")
     parser.add_argument("--graphs", action="store_true")
+    parser.add_argument("--no-recompile", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
 
@@ -189,7 +190,7 @@ def conduct(options, workers, began, stop):
         start = time.time()
         finished = phase("steady", lambda: time.time() > start + options.seconds)
         steady = [start, start + options.seconds]
-    if finished and options.mode != "stock-warmed":
+    if finished and options.mode != "stock-warmed" and not options.no_recompile:
         first = [worker for worker, index in zip(workers, options.indices, strict=True) if index == 0]
         for worker in first:
             worker.windowed = True

@@ -47,15 +47,16 @@ def run(mode, size, options):
         [[index] for index in range(options.drafters)] if mode == "processes" else [range(options.drafters)]
     )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        cache = options.cache or folder
         env = {
             **os.environ,
-            "TORCHINDUCTOR_CACHE_DIR": f"{folder}/cache",
-            "TRITON_CACHE_DIR": f"{folder}/triton",
+            "TORCHINDUCTOR_CACHE_DIR": f"{cache}/inductor",
+            "TRITON_CACHE_DIR": f"{cache}/triton",
         }
         if mode != "torchfix-fx":
             env["TORCHFIX_FX_DISABLE"] = "1"
         command = [sys.executable, Path(__file__).with_name("drafter_run.py"), mode, size, folder]
-        command += ["--graphs"] * options.graphs
+        command += ["--graphs"] * options.graphs + ["--no-recompile"] * bool(options.cache)
         command += [options.seconds, options.patience, len(groups)]
         processes = [subprocess.Popen([*map(str, command), *map(str, group)], env=env) for group in groups]
         deadline = time.monotonic() + 6 * options.patience + options.seconds
@@ -112,6 +113,9 @@ def main():
     )
     parser.add_argument(
         "--graphs", action="store_true", help='compile each whole step with "reduce-overhead"'
+    )
+    parser.add_argument(
+        "--cache", metavar="FOLDER", help="keep the compile caches there, and skip the recompile"
     )
     parser.add_argument("--json", action="store_true", help="print a JSON line for each run")
     options = parser.parse_args()

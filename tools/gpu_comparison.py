@@ -4,6 +4,8 @@ Losses, kernels, graph replays and peak memory have to be equal; it exits 1 if t
 with a second stock run to show their noise. All runs share one compile cache, so that autotuning chooses once.
 """
 
+import fcntl
+import gc
 import json
 import os
 import subprocess
@@ -12,6 +14,7 @@ import tempfile
 import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import nn
@@ -59,16 +62,20 @@ def measure(style):
         return (time.perf_counter() - began) / 20
 
     losses = [step() for _ in range(10)]
+    gc.collect()  # Or the peak would hang on when the last trainer was collected.
     torch.cuda.reset_peak_memory_stats()
     with torch.profiler.profile() as profile:
         losses += [step() for _ in range(10)]
-    events = profile.events()
+    events, peak = profile.events(), torch.cuda.max_memory_allocated()
+    with open(__file__) as turn:  # The sides run at once, but are timed one at a time.
+        fcntl.flock(turn, fcntl.LOCK_EX)
+        seconds = min(seconds_per_step() for _ in range(40))
     return {
         "losses": losses,
         "kernels": Counter(each.name for each in events if each.device_type.name == "CUDA"),
         "replays": sum(each.name == "cudaGraphLaunch" for each in events),
-        "peak bytes": torch.cuda.max_memory_allocated(),
-        "seconds": min(seconds_per_step() for _ in range(40)),
+        "peak bytes": peak,
+        "seconds": seconds,
     }
 
 
@@ -90,12 +97,16 @@ def run(patched, idle, cache):
 def main():
     if not torch.cuda.is_available():
         sys.exit("no GPU")
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(len(SIDES)) as pool:
         run(False, False, cache)
-        results = {side: run(*how, cache) for side, how in SIDES.items()}
+        results = dict(zip(SIDES, pool.map(lambda how: run(*how, cache), SIDES.values()), strict=True))
     print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}\n")
-    print("| trainer | kernels | replays |", " | ".join(f"{side} µs" for side in SIDES), "| differences |")
-    print("|---" * (len(SIDES) + 4) + "|")
+    print(
+        "| trainer | kernels | replays | peak bytes |",
+        " | ".join(f"{side} µs" for side in SIDES),
+        "| differences |",
+    )
+    print("|---" * (len(SIDES) + 5) + "|")
     is_clean = True
     for style in STYLES:
         stock, sides = results["stock"][style], {side: results[side][style] for side in SIDES}
@@ -104,7 +115,9 @@ def main():
         ]
         times = " | ".join(f"{each['seconds'] * 1e6:.0f}" for each in sides.values())
         kernels = sum(stock["kernels"].values())
-        print(f"| {style} | {kernels} | {stock['replays']} | {times} | {'; '.join(found) or 'none'} |")
+        peaks = " or ".join(dict.fromkeys(str(each["peak bytes"]) for each in sides.values()))
+        counts = f"{kernels} | {stock['replays']} | {peaks}"
+        print(f"| {style} | {counts} | {times} | {'; '.join(found) or 'none'} |")
         is_clean &= kernels > 0 and not found
     sys.exit(not is_clean)
 

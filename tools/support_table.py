@@ -2,22 +2,21 @@
 
     python tools/support_table.py ~/torch-envs
 
-FOLDER/2.5 to FOLDER/2.16 are used if they exist, and made with uv if not: about 5 GB each.
+FOLDER/2.5 to FOLDER/2.16 are used if they exist, and made with micromamba or uv if not: 2 to 5 GB each.
 """
 
 import argparse
 import json
-import os
 import re
 import subprocess
 import sys
-import tempfile
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+from environments import ROOT, prepare, variables_for
+
 RELEASES = [f"2.{minor}" for minor in range(5, 17)]
+# One release also gets the libraries that some scenarios need.
+LIBRARIES = {"2.13": ("transformers", "accelerate", "diffusers", "peft", "onnx", "onnxscript")}
 CELLS = {"fixed": "fixed", "fine upstream": "ok", "known limit": "limit", "failing": "**FAILS**", "n/a": "-"}
 INTRODUCTION = """# Support table
 
@@ -29,39 +28,17 @@ on the CPU. [performance.md](performance.md) has the GPU results.
 | fixed | fails | passes |
 | ok | passes | passes |
 | limit | fails | fails; see [limits.md](limits.md) |
-| - | not run: it needs a GPU, a feature that this release lacks, or transformers | not run |
+| - | not run: it needs a GPU, a feature that this release lacks, or a library | not run |
 
-The `random-streams` rows are run with that opt-in patch turned on.
+The `random-streams` rows are run with that opt-in patch turned on. transformers, accelerate, diffusers, peft, onnx
+and onnxscript are installed beside 2.13, and Triton comes with the CUDA builds. A row names the patches that fix it
+on one release or another; the tool fails if a cell is "fixed" on a release that none of them covers.
 """
 
 
-def uv(*arguments):
-    subprocess.run([sys.executable, "-m", "uv", "--quiet", *map(str, arguments)], check=True)
-
-
-def check(folder, wheel, release):
-    home = folder / release
-    python = home / "bin" / "python"
-    if not python.exists():
-        uv("venv", "--python", sys.executable, home)
-        uv("pip", "install", "--python", python, f"torch=={release}.*", "numpy", "setuptools", "transformers")
-    uv(
-        "pip",
-        "install",
-        "--python",
-        python,
-        "--compile-bytecode",
-        "--reinstall-package",
-        "torchfix-fx",
-        wheel,
-    )
-    env = {name: value for name, value in os.environ.items() if not name.startswith("TORCHFIX_FX_")}
-    env["CUDA_VISIBLE_DEVICES"] = ""
-    if (home / "conda-meta").exists():
-        env["CONDA_PREFIX"] = str(home)  # conda-forge's Inductor looks for its headers there.
-    done = subprocess.run(
-        [python, "-m", "torchfix_fx", "check", "--json"], env=env, cwd=home, capture_output=True
-    )
+def check(python):
+    command = [python, "-m", "torchfix_fx", "check", "--json"]
+    done = subprocess.run(command, env=variables_for(python), cwd=python.parent, capture_output=True)
     report = json.loads(done.stdout)
     print(report["torch"], report["summary"], flush=True)
     for result in report["scenarios"]:
@@ -81,22 +58,33 @@ def write_docs(reports):
     )
     cells = table(
         ["scenario", "patch", *RELEASES],
-        [[row[0]["name"], row[0]["patch"] or "", *(CELLS[each["verdict"]] for each in row)] for row in rows],
+        [
+            [row[0]["name"], ", ".join(row[0]["patches"]), *(CELLS[each["verdict"]] for each in row)]
+            for row in rows
+        ],
     )
     (ROOT / "docs" / "support.md").write_text(
         f"{INTRODUCTION}\n## Totals\n\n{totals}\n\n## Scenarios\n\n{cells}\n"
     )
 
-    def count(verdict):
-        return sum(any(each["verdict"] == verdict for each in row) for row in rows)
-
+    fixed, limits, failing = (
+        [report["summary"][key] for report in reports] for key in ("fixed", "known limit", "failing")
+    )
     headline = (
-        f"Across torch {RELEASES[0]} to {RELEASES[-1]} on the CPU, {count('fixed')} scenarios that fail on stock torch "
-        f"pass with the package, {count('known limit')} are known limits on some release, and {count('failing')} fail."
+        f"On each release from torch {RELEASES[0]} to {RELEASES[-1]}, {min(fixed)} to {max(fixed)} CPU scenarios "
+        f"that fail on stock torch pass with the package, {min(limits)} to {max(limits)} are known limits, "
+        f"and {max(failing)} fail."
     )
     readme = ROOT / "README.md"
     readme.write_text(re.sub(r"(?<=<!-- headline -->\n).*", headline, readme.read_text()))
-    return count("failing")
+    return sum(failing)
+
+
+def miscredited(report):
+    fixed = (each for each in report["scenarios"] if each["verdict"] == "fixed")
+    return [
+        f"{report['torch']}: no patch in range for {each['name']}" for each in fixed if not each["in_range"]
+    ]
 
 
 def main():
@@ -104,12 +92,10 @@ def main():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--jobs", type=int, default=1, help="releases to run at a time; each takes two cores")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as built, ThreadPoolExecutor(options.jobs) as pool:
-        uv("build", "--out-dir", built, ROOT)
-        run = partial(check, options.folder.resolve(), next(Path(built).glob("*.whl")))
-        sys.exit(bool(write_docs(list(pool.map(run, RELEASES)))))
+    folder = parser.parse_args().folder.resolve()
+    reports = [check(prepare(folder, release, *LIBRARIES.get(release, ()))) for release in RELEASES]
+    problems = [line for report in reports for line in miscredited(report)]
+    sys.exit(write_docs(reports) or "\n".join(problems) or None)
 
 
 if __name__ == "__main__":

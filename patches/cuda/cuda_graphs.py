@@ -39,6 +39,7 @@ EFFECTS = [
 
 class _Thread(ThreadLocal):
     spare_generator = True  # For the capture that this thread is about to make.
+    works_for_main = False  # So does autograd's device thread, in the main thread's backward.
     seeds: Seeds | None = None  # For the graph that it is running.
 
     def __init__(self) -> None:
@@ -50,7 +51,7 @@ _thread = _Thread()
 
 def _may_have_company() -> bool:
     """A worker's capture has to allow for a main thread that only runs eager code."""
-    return company.awake or not threads.on_main_thread()
+    return company.awake or not _thread.works_for_main
 
 
 class _Model:
@@ -80,6 +81,7 @@ class _Graphed:
 
     def __call__(self, inputs: Any) -> Any:
         lane = self.lanes.current()
+        _thread.works_for_main = lane.is_of_main_thread
         if lane is not _Graphed.last_lane:
             _Graphed.last_lane, lane.turns = lane, lane.turns + 1
         if not self.is_backward:

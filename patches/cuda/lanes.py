@@ -38,7 +38,7 @@ class Lane:
         self.functions: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.seeds: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self.steps = Steps()
-        self.ran_forward = False
+        self.ran_forward = self.is_of_main_thread = False
         self.turns = 0  # How often its thread has followed another lane's call.
         self.idle_since: float | None = None
 
@@ -114,7 +114,7 @@ class Lanes:
             if lane not in self.all:
                 self.all.append(lane)
             lane.idle_since, lane.steps, lane.ran_forward, lane.turns = None, self._thread.steps, False, 0
-            self._home = self._home or lane
+            lane.is_of_main_thread, self._home = threads.on_main_thread(), self._home or lane
             if self._janitor is None and not threads.on_main_thread():
                 self._janitor = threading.Thread(target=self._tidy, name="torchfix-fx lanes", daemon=True)
                 self._janitor.start()

@@ -9,6 +9,11 @@ FIELDS = {
     "idle": ("verdict", "observed", "graphs", "compiles", "graph breaks", "warnings"),
     "awake": ("verdict", "observed"),
 }
+# These may differ in all but their verdict and what they observe.
+ACCEPTED = {
+    "test_compiled_code_calls_what_is_patched[block-False]": "up to 2.11, stock recompiles for each block's new class",
+    "GraphPicklerCpuTests::test_multi_threading_graph_pickler_cpu": "its own threads share one compile",
+}
 
 
 class Outcome(NamedTuple):
@@ -26,7 +31,11 @@ def compare(runs, file, mode):
     stock, fields = runs.kept(file, STOCK), FIELDS[mode]
     passing = [test for test, record in stock.items() if record["verdict"] == "passed"]
     patched = runs.kept(file, MODES[mode], passing) if passing else {}
-    suspects = [test for test in passing if differences(stock[test], patched.get(test, {}), fields)]
+    suspects = [
+        test
+        for test in passing
+        if differences(stock[test], patched.get(test, {}), FIELDS["awake"] if test in ACCEPTED else fields)
+    ]
     lost, different = [], []
     for test, description in confirm(runs, file, mode, suspects):
         (lost if description.startswith("verdict") else different).append(

@@ -59,6 +59,7 @@ def run_file(job, scratch):
         bypass_inductor()
     if job["watch"]:
         sys.modules["torchfix_fx"].watch()
+    torch.manual_seed(0)  # A few tests draw, and don't seed.
     start_neighbour(job["awake"])
     pytest.main([*PYTEST, "-c", os.devnull, job["path"]], [Recorder(job, recorded(job))])
     sys.stdout.flush()

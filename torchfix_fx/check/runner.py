@@ -16,6 +16,8 @@ from torchfix_fx.check import worker
 from torchfix_fx.check.harness import Scenario
 from torchfix_fx.check.scenarios import SCENARIOS
 from torchfix_fx.check.worker import FAULT, NOT_APPLICABLE, OK
+from torchfix_fx.editing.declaration import covers
+from torchfix_fx.patches.catalogue import PATCHES
 from torchfix_fx.settings import normalise
 
 FIXED, FINE_UPSTREAM, KNOWN_LIMIT, FAILING = "fixed", "fine upstream", "known limit", "failing"
@@ -90,10 +92,13 @@ def _result(scenario: Scenario, stock: dict[str, str], patched: dict[str, str]) 
         verdict = FIXED if stock["result"] == FAULT else FINE_UPSTREAM
     else:
         verdict = NOT_APPLICABLE
+    patches = [name for name in (scenario.patch, *scenario.others) if name]
     return {
         "name": scenario.name,
         "verdict": verdict,
         "patch": scenario.patch,
+        "patches": patches,
+        "in_range": any(covers(each, str(torch.__version__)) for each in PATCHES if each.name in patches),
         "opt_in": scenario.patch in worker.OPT_IN,
         "stock": stock["result"],
         "patched": patched["result"],

@@ -32,7 +32,7 @@ def run_here(scenario: Scenario, report: Path) -> None:
     """Run one scenario, write its outcome, and end the process: it may have threads that never will."""
     faulthandler.dump_traceback_later(FRESH_SECONDS if scenario.fresh else FORKED_SECONDS, exit=True)
     try:
-        if scenario.patch in OPT_IN:
+        if scenario.patch and scenario.patch in OPT_IN:
             torchfix_fx.revert()
             os.environ["TORCHFIX_FX_ENABLE"] = scenario.patch
             torchfix_fx.apply()
