@@ -49,20 +49,12 @@ def fastest(work, repeats, calls=1):
     return min(once() for _ in range(repeats))
 
 
-def warm_call(**options):
-    compiled = compiled_copy(small, **options)
-    compiled(X)
-    return fastest(lambda: compiled(X), 30, 100)
-
-
 def cold_compile():
     compiled_copy(small)(X)  # Python specialises freshly recompiled functions in their first runs.
     return fastest(lambda: compiled_copy(whole_model)(X), 2)
 
 
 IN_PROCESS = {
-    "warm compiled call": warm_call,
-    "warm compiled call, dynamic=False, fullgraph=True": lambda: warm_call(dynamic=False, fullgraph=True),
     "eager module call": lambda: fastest(lambda: MODEL(X), 30, 20),
     "cold compile": cold_compile,
     "symbolic_trace": lambda: fastest(lambda: torch.fx.symbolic_trace(MODEL), 30),
@@ -155,6 +147,16 @@ def memory_after_threads():
     )
 
 
+def memory_after_findings():
+    from torchfix_fx.recording import journal
+
+    tracemalloc.clear_traces()
+    for done, count in ((0, 100_000), (100_000, 1_000_000)):
+        for number in range(done, count):
+            journal.add(journal.finding("trace", f"traced model {number}", "model.py:1"))
+        print(f"Python's heap after {count:,} findings: {tracemalloc.get_traced_memory()[0]:+,} bytes")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=21)
@@ -173,6 +175,7 @@ def main():
     torchfix_fx.apply(strict=True)
     compare("cold start, patched: 1 thread, 8 threads", lambda many: cold_start(8 if many else 1), rounds)
     memory_after_threads()
+    memory_after_findings()
 
 
 if __name__ == "__main__":

@@ -395,3 +395,12 @@ def test_recompile_limit():
     for size in range(2, 13):
         compiled(torch.ones(size), Counting())
     return calls, sys.getswitchinterval() == interval
+
+
+@observing
+def test_strict_export_of_a_module_with_its_own_call_impl():
+    class Shifting(Calling):
+        def _call_impl(self, x):
+            return self.forward(x) + 100
+
+    return torch.export.export(Shifting(torch.abs), (X,), strict=True).module()(X)

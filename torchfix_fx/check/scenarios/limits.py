@@ -44,7 +44,7 @@ def fake_weights_during_export() -> None:
         expect_close(layer(X), expected)
 
 
-@scenario(limit=True)
+@scenario("export-keeps-caches", limit=True)
 def strict_export_of_a_class_with_its_own_call() -> None:
     class Custom(activities.Pausing):
         def __call__(self, x: Any) -> Any:

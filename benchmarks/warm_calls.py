@@ -1,0 +1,91 @@
+"""What the package, and watching, add to a warm compiled call.
+
+Two forks of one warmed process take turns at short bursts, so that they share a memory layout and meet the same
+machine. One has the patches reverted. The figure is the median ratio of neighbouring bursts, over several pairs
+of forks. The first row compares stock with stock, and so shows the noise.
+"""
+
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import FunctionType
+
+import torch
+
+import torchfix_fx
+
+PAIRS, BURSTS, CALLS = 5, 40, 400
+X, LAYERS = (
+    torch.ones(4, 16),
+    torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU(), torch.nn.Linear(16, 16)),
+)
+SET_UPS = {"stock": torchfix_fx.revert, "patched": lambda: None, "watched": torchfix_fx.watch}
+
+
+def trivial(x):
+    return x + 1
+
+
+def model(x):
+    return LAYERS(x)
+
+
+def serve_bursts(pipe, side, function, options, threads):
+    def calls(_):
+        for _ in range(CALLS // threads):
+            compiled(X)
+
+    SET_UPS[side]()
+    os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # Two cores are never quite alike.
+    compiled = torch.compile(
+        FunctionType(function.__code__.replace(), globals()), backend="aot_eager", **options
+    )
+    compiled(X)
+    with ThreadPoolExecutor(threads) as pool:
+        while pipe.recv():
+            began = time.process_time()
+            list(pool.map(calls, range(threads), timeout=120)) if threads > 1 else calls(0)
+            pipe.send((time.process_time() - began) / CALLS)
+
+
+def burst(pipe):
+    pipe.send(True)
+    if not pipe.poll(120):
+        raise TimeoutError("a side hangs")
+    return pipe.recv()
+
+
+def compare(name, sides, function=trivial, threads=1, **options):
+    context, ratios, times = multiprocessing.get_context("fork"), [], []
+    for _ in range(PAIRS):
+        pipes = [context.Pipe() for _ in sides]
+        for side, (_, theirs) in zip(sides, pipes, strict=True):
+            context.Process(target=serve_bursts, args=(theirs, side, function, options, threads)).start()
+        rounds = [[burst(ours) for ours, _ in pipes] for _ in range(BURSTS)]
+        ratios.append(statistics.median(second / first for first, second in rounds))
+        times += [first for first, _ in rounds]
+        for ours, _ in pipes:
+            ours.send(False)
+    spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
+    cells = f"{statistics.median(times) * 1e6:.1f} | {statistics.median(ratios):.3f} | {spread}"
+    print(f"| {name} | {sides[1]} over {sides[0]} | {cells} |", flush=True)
+
+
+def main():
+    torch.set_num_threads(1)
+    torch.compile(lambda x: x.sin(), backend="aot_eager")(X)
+    print(f"torch {torch.__version__}, Python {sys.version.split()[0]}\n")
+    print("| call | sides | µs | ratio | by pair |\n|---|---|---|---|---|")
+    compare("`x + 1`", ("stock", "stock"))
+    compare("`x + 1`", ("stock", "patched"))
+    compare("`x + 1`, 8 threads", ("stock", "patched"), threads=8)
+    compare("`x + 1`, `dynamic=False, fullgraph=True`", ("stock", "patched"), dynamic=False, fullgraph=True)
+    compare("three layers", ("stock", "patched"), model)
+    compare("`x + 1`", ("patched", "watched"))
+
+
+if __name__ == "__main__":
+    main()
