@@ -67,7 +67,10 @@ def main():
     torch.manual_seed(0)
     blocks = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.LayerNorm(WIDTH)) for _ in range(24)]
     target, losses = nn.Sequential(*blocks, nn.Linear(WIDTH, WIDTH)), [[] for _ in range(DRAFTERS)]
-    threads = [threading.Thread(target=train, args=(i, target, losses), daemon=True) for i in range(DRAFTERS)]
+    threads = [
+        threading.Thread(target=train, args=(i, target, losses), name=f"drafter-{i}", daemon=True)
+        for i in range(DRAFTERS)
+    ]
     for thread in threads:
         thread.start()
     deadline = time.monotonic() + 240

@@ -21,21 +21,22 @@ GUARD, EVAL_FRAME = "torch._dynamo.mutation_guard", "torch._dynamo.eval_frame"
 
 _lock = forks.new_lock()
 _listeners: tuple[Callable[[], object], ...] = ()
+_name = "Module"  # A global that each compiled call reads as it begins, and that nothing else there reads.
 
 
 class _OnFirstCall:
     def __get__(self, visitor: "_Visitor", owner: type) -> object:
-        tracker = sys.modules[GUARD].GenerationTracker
+        value = getattr(sys.modules[GUARD], _name)
         if company.enter():
-            vars(visitor)["GenerationTracker"] = tracker  # Later calls find it there, and run no Python.
-        return tracker
+            vars(visitor)[_name] = value  # Later calls find it there, and run no Python.
+        return value
 
 
 def _on_every_call(visitor: "_Visitor") -> object:
     company.enter()
     for listener in _listeners:
         listener()
-    return sys.modules[GUARD].GenerationTracker
+    return getattr(sys.modules[GUARD], _name)
 
 
 def listen(listener: Callable[[], object]) -> None:
@@ -43,7 +44,7 @@ def listen(listener: Callable[[], object]) -> None:
     global _listeners
     with _lock:
         _listeners += (listener,)
-        _Visitor.GenerationTracker = property(_on_every_call)
+        setattr(_Visitor, _name, property(_on_every_call))
 
 
 def stop_listening(listener: Callable[[], object]) -> None:
@@ -51,23 +52,25 @@ def stop_listening(listener: Callable[[], object]) -> None:
     with _lock:
         _listeners = tuple(each for each in _listeners if each is not listener)
         if not _listeners:
-            _Visitor.GenerationTracker = _OnFirstCall()
+            setattr(_Visitor, _name, _OnFirstCall())
 
 
 class _Visitor(ThreadLocal):
-    """Every compiled call begins by counting on Dynamo's GenerationTracker. It now fetches that from here."""
-
-    GenerationTracker: object = _OnFirstCall()
+    """Compiled calls now fetch that global from here."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return importlib.import_module, (GUARD,)  # cloudpickle saves a compiled function's code.
 
 
 def apply(edits: Edits) -> None:
+    global _name
     begin_call = sys.modules[EVAL_FRAME].OptimizeContext.__init__
-    if not mentions(begin_call, "GenerationTracker"):  # Before torch 2.16.
+    if mentions(begin_call, "GenerationTracker"):  # From torch 2.16.
+        _name = "GenerationTracker"
+    else:
         begin_call = sys.modules[GUARD].install_generation_tagging_init
-    edits.redirect_to(begin_call, _Visitor(), {"GenerationTracker": "GenerationTracker"})
+    setattr(_Visitor, _name, property(_on_every_call) if _listeners else _OnFirstCall())
+    edits.redirect_to(begin_call, _Visitor(), {_name: _name})
 
 
 TARGETS = [

@@ -210,3 +210,17 @@ def test_turning_off_half_of_a_pair_turns_off_both(python):
         assert (states["fx-hooks"], states["dispatch-state"]) == ("disabled", "applied")
     """
     python(code, TORCHFIX_FX_DISABLE="dynamo-sees-originals")
+
+
+def test_only_a_compiled_call_makes_a_thread_count(python):
+    python("""
+        import torch
+        from torchfix_fx.check.harness import Task
+        from torchfix_fx.isolation import company
+        compiled = torch.compile(lambda x: x + 1, backend="eager")
+        compiled(torch.ones(1))
+        Task(lambda: torch.nn.Linear(1, 1)(torch.ones(1)).backward()).result()
+        assert not company.awake
+        Task(compiled, torch.ones(1)).result()
+        assert company.awake
+    """)

@@ -25,6 +25,7 @@ def test_drafters_run_with_the_core_patches(python):
 def test_drafters_show_what_was_prevented(command):
     done = command("run", DRAFTERS)
     assert "ok on torch" in done.stdout and "races prevented:" in done.stderr
+    assert torch.__version__ >= "2.14" or "called compiled attend" in done.stderr
 
 
 def test_drafters_fail_on_stock_torch(python):
