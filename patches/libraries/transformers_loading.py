@@ -41,7 +41,10 @@ def apply(edits: Edits) -> None:
 
 def _patch_version_5(edits: Edits, module: Any) -> None:
     init = sys.modules["transformers.initialization"]
-    for block in (init.guard_torch_init_functions, init.no_init_weights, init.no_tie_weights):
+    blocks = [init.guard_torch_init_functions, init.no_init_weights]
+    if hasattr(init, "no_tie_weights"):  # Not in 5.0.
+        blocks.append(init.no_tie_weights)
+    for block in blocks:
         swaps.keep_to_thread(edits, block, PreTrainedModel=module.PreTrainedModel)
     if hasattr(init, "meta_device_safe_creation_ops"):
         edits.redirect(init.meta_device_safe_creation_ops, {"torch": covering.Covering(torch)})

@@ -202,7 +202,7 @@ def is_compiling_during_export() -> None:
         expect(not any(read() for read in readers), "is_compiling() or is_exporting() is true in eager code")
 
 
-@scenario("compiling-flags")
+@scenario("compiling-flags", "node-metadata")
 def compile_crosses_export() -> None:
     with beside(activities.compile_backend) as finish:
         activities.export(finish)
