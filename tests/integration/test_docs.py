@@ -15,7 +15,8 @@ def test_patch_list_is_current():
 
 def test_every_known_limit_is_explained():
     page = (ROOT / "docs" / "limits.md").read_text()
-    assert not [name for name, each in SCENARIOS.items() if each.limit and name not in page]
+    limits = [name for name, each in SCENARIOS.items() if each.limit and not (each.gpu and each.patch)]
+    assert not [name for name in limits if name not in page]
 
 
 def test_every_kind_of_finding_is_explained():

@@ -79,13 +79,13 @@ def expect_close(actual: Any, expected: Any, tolerance: float = 1e-4) -> None:
 
 
 @contextmanager
-def expect_error(kind: type[BaseException], text: str = "") -> Iterator[None]:
+def expect_error(kind: Any, text: str = "") -> Iterator[None]:
     try:
         yield
     except kind as error:
         expect(text in str(error), f"the wrong error: {error}")
     else:
-        raise AssertionError(f"no {kind.__name__} was raised")
+        raise AssertionError(f"no {kind} was raised")
 
 
 def wait(event: threading.Event) -> None:

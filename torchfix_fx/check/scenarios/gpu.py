@@ -268,7 +268,7 @@ def seeded_graph_on_a_worker_draws_as_without_graphs() -> None:
     _expect_replays(replays, 6)
 
 
-@scenario(gpu=True, limit=UNPATCHED)
+@graphs_scenario
 def generate_on_a_thread_for_each_turn() -> None:
     transformers = library("transformers")
 

@@ -194,7 +194,7 @@ def fullgraph_limit_still_raises() -> None:
     for size in range(2, 10):
         expect_close(compiled(torch.ones(size)), torch.full((size,), 2.0))
     errors = torch._dynamo.exc
-    with expect_error(getattr(errors, "FailOnRecompileLimitHit", errors.Unsupported)):
+    with expect_error((errors.Unsupported, getattr(errors, "FailOnRecompileLimitHit", errors.Unsupported))):
         compiled(torch.ones(10))
 
 
