@@ -254,7 +254,7 @@ def strict_export_of_a_compiled_class() -> None:
     call()
 
 
-@scenario("export-compile-lock", "export-own-code")
+@scenario("export-compile-lock", "dispatch-state")
 def compile_waits_for_strict_export() -> None:
     def export(pause: Pause) -> None:
         factor = torch.compiler.assume_constant_result(lambda: (pause(), 2)[1])
