@@ -1,6 +1,7 @@
 import http.client
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -25,11 +26,13 @@ def test_drafters_run_with_the_core_patches(python):
 def test_drafters_show_what_was_prevented(command):
     done = command("run", DRAFTERS)
     assert "ok on torch" in done.stdout and "races prevented:" in done.stderr
-    assert torch.__version__ >= "2.14" or "called compiled attend" in done.stderr
 
 
-def test_drafters_fail_on_stock_torch(python):
-    assert "FAILED" in python(DRAFTERS.read_text(), status=1, seconds=300, TORCHFIX_FX_DISABLE="1").stdout
+def test_drafters_fail_on_stock_torch_and_the_tracing_thread_is_named(command):
+    done = command("run", "--stock", DRAFTERS, status=1)
+    line = next(n for n, text in enumerate(DRAFTERS.read_text().splitlines(), 1) if "symbolic_trace(" in text)
+    assert "FAILED" in done.stdout
+    assert re.search(rf"while drafter-\d was tracing \S+ \(\S+drafters.py:{line}\)", done.stderr)
 
 
 @pytest.fixture

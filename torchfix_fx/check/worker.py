@@ -43,7 +43,9 @@ def run_here(scenario: Scenario, report: Path) -> None:
     except BaseException as error:
         traceback.print_exc()
         outcome = [FAULT, f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"]
-    report.write_text(json.dumps(outcome))
+    partial = report.with_suffix(".partial")  # A thread that is still running can crash the process here.
+    partial.write_text(json.dumps(outcome))
+    partial.rename(report)
     sys.stderr.flush()
     os._exit(0)
 

@@ -20,6 +20,7 @@ KINDS = {
     "wait-gave-up": Kind(
         ERROR, "See whether that thread waits for this one. The race is then as on stock torch."
     ),
+    "crossed-traces": Kind(REMAINS, "Run with the patches on, or trace on one thread."),
     "called-during-export": Kind(REMAINS, "Export a copy.deepcopy of the model."),
     "shared-functional-call": Kind(REMAINS, "Give each thread a copy.deepcopy of the module."),
     "default-dtype": Kind(

@@ -11,7 +11,7 @@ from torchfix_fx.editing.declaration import Target
 from torchfix_fx.editing.edits import Edits
 from torchfix_fx.editing.hooks import Steps
 from torchfix_fx.engine import lifecycle
-from torchfix_fx.isolation import stand_ins
+from torchfix_fx.isolation import frames, stand_ins
 from torchfix_fx.recording import activities, places
 from torchfix_fx.recording.activities import Activity
 from torchfix_fx.recording.watchers import calls
@@ -28,6 +28,15 @@ def _stock_would_refuse_calls() -> bool:
     return not (hasattr(sys.modules[FX], "is_fx_symbolic_tracing") and torch.compiler.is_compiling())
 
 
+def _note_crossing(trace: Activity, other: Activity) -> None:
+    if "fx-hooks" in lifecycle.applied:
+        activities.note_overlap("fx-hooks", "kept a trace's hooks to itself", other, trace.place)
+    else:
+        message = "began a trace under another's hooks and flag,"
+        stack = places.lines_of(frames.stacks().get(other.thread, []))
+        activities.note_overlap("crossed-traces", message, other, trace.place, other_stack=stack)
+
+
 def _watch_trace(root: object) -> Steps:
     global last_trace
     outer = activities.own(*WORK)
@@ -36,15 +45,14 @@ def _watch_trace(root: object) -> Steps:
     else:
         trace = Activity("trace", f"tracing, as part of {outer.description}", outer.place)
     last_trace = trace
-    if "fx-hooks" in lifecycle.applied and not activities.own("trace"):
-        for other in activities.of_others("trace")[:1]:
-            activities.note_overlap("fx-hooks", "kept a trace's hooks to itself", other, trace.place)
+    is_outermost = not activities.own("trace")
+    if is_outermost and (others := activities.of_others("trace")):
+        _note_crossing(trace, others[0])
 
     def note_call() -> None:
         message = f"called compiled {calls.name_of_callee()}, which stock torch would have refused,"
         activities.note_overlap("fx-tracing-flag", message, trace)
 
-    is_outermost = not activities.own("trace")
     with activities.doing(trace, is_finding=outer is None):
         if is_outermost and _stock_would_refuse_calls():
             with calls.on_others_calls(note_call):
