@@ -107,16 +107,20 @@ def apply(edits: Edits) -> None:
 
     @edits.surround(config_class.__setattr__)
     def choose_layer(self: Any, name: str, value: object) -> Steps:
-        is_setting = name not in self._bypass_keys and hasattr(self, name)
-        if is_setting and storage.target_of(self, name) == (
-            self,
-            name,
-        ):  # An alias comes back with its target.
-            ending = _prepare_write(storage.setting(self, name), getattr(self, name), value)
+        if storage.holds(self, name):
+            ending = _prepare_write(storage.setting(self, name), getattr(self, name, None), value)
             with storage.lock:
                 yield
             if ending:
                 ending.close()
+
+    @edits.surround(config_class.__delattr__)
+    def delete_own_value(self: Any, name: str) -> Steps:
+        if storage.holds(self, name) and not threads.on_main_thread():
+            setting, present = storage.setting(self, name), getattr(self, name, None)
+            if setting.top() is None:
+                setting.open(present, found=present, is_block=False)
+        yield
 
     @edits.surround(config_class.get_hash)
     def keep_cached_hash_shared(self: Any) -> Steps:
@@ -139,13 +143,14 @@ def _prepare_write(setting: Setting, present: object, value: object) -> Layer | 
         return top if puts_back else None  # Save-and-restore code ends a worker's own value.
     elif write.kind is Kind.PLAIN and threads.on_main_thread():
         setting.assigned_on_main = True
-    elif write.kind is Kind.PLAIN:
+    elif write.kind in (Kind.PLAIN, Kind.MOCK) and not threads.on_main_thread():
         setting.open(present, found=present, is_block=False)
     return None
 
 
 TARGETS = [
     Target(f"{MODULE}:ConfigModule.__setattr__", "self, name, value"),
+    Target(f"{MODULE}:ConfigModule.__delattr__", "self, name"),
     Target(f"{MODULE}:ConfigModule.patch", "self, arg1, arg2, kwargs"),
     Target(f"{MODULE}:ConfigModule._make_closure_patcher", "self, changes"),
     Target(f"{MODULE}:ConfigModule.get_hash", "self"),

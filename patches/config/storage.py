@@ -78,6 +78,11 @@ class Storage:
         is_alias = self.entry_class and getattr(entry, "alias", None) is not None
         return self.target_of(*config._get_alias_module_and_name(entry)) if is_alias else (config, name)
 
+    def holds(self, config: Any, name: str) -> bool:
+        """Whether this is a setting, perhaps a deleted one. An alias isn't: its write comes back with its target."""
+        names = config._config if self.entry_class else config._allowed_keys
+        return name in names and self.target_of(config, name) == (config, name)
+
     def setting(self, config: Any, name: str) -> Setting:
         key = (config.__name__, name)
         if key not in self.settings:

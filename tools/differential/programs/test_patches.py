@@ -236,8 +236,10 @@ def test_settings_in_every_order(outer, on_worker, record_property):
 
     seen = []
     if on_worker:
+        assign(2)
         with ThreadPoolExecutor(1) as pool:
             pool.submit(run).result(100)
+        look()
     else:
         run()
     record_property("observed", repr(seen))
