@@ -30,9 +30,10 @@ def test_drafters_show_what_was_prevented(command):
 
 def test_drafters_fail_on_stock_torch_and_the_tracing_thread_is_named(command):
     done = command("run", "--stock", DRAFTERS, status=1)
-    line = next(n for n, text in enumerate(DRAFTERS.read_text().splitlines(), 1) if "symbolic_trace(" in text)
     assert "FAILED" in done.stdout
-    assert re.search(rf"while drafter-\d was tracing \S+ \(\S+drafters.py:{line}\)", done.stderr)
+    # Which race strikes first varies. test_run.py forces one, and checks the very line.
+    tracer = r"(while drafter-\d was tracing.*|The last was on drafter-\d) \(\S+drafters.py:\d+\)"
+    assert re.search(tracer, done.stderr)
 
 
 @pytest.fixture
