@@ -55,7 +55,7 @@ PATCHES = [
     _patch("compile-once", "dynamo", DYNAMO, COMPANY),
     _patch("safe-reset", "dynamo", DYNAMO, COMPANY, "compile-once", since="2.7", until="2.16",
            fault=Range("2.5", "2.16")),
-    _patch("reset-backends", "dynamo", DYNAMO),
+    _patch("reset-backends", "dynamo", DYNAMO, COMPANY),
     _patch("global-settings", "dynamo", DYNAMO, COMPANY),
     Patch("inductor-first-use", "dynamo", "torch._inductor.pattern_matcher"),
     _patch("inductor-lowering", "dynamo", "torch._inductor.graph"),

@@ -71,7 +71,11 @@ def run(seconds: float, seed: int) -> dict[str, Any]:
         _on_threads(draws, faults)
     if not faults:
         after = global_state.snapshot()
-        faults += [f"{name} is now {now!r}" for name, now in after.items() if now != before[name]]
+        faults += [
+            f"{name} is now {now!r}, not {before[name]!r}"
+            for name, now in after.items()
+            if now != before[name]
+        ]
     return {"operations": len(drawn), "by_operation": dict(Counter(drawn)), "faults": list(faults)}
 
 

@@ -86,3 +86,15 @@ def compile_called_during_a_reset() -> None:
     with beside(reset):
         compiled = torch.compile(lambda x: x + 2, backend=lambda graph, inputs: graph)
     expect_close(compiled(X), X + 2)
+
+
+@scenario("reset-backends", limit="2.6" <= torch.__version__ < "2.10")
+def reset_during_a_backward_compile() -> None:
+    def train(pause: Pause) -> None:
+        backend = activities.aot_backend(lambda graph, inputs: (pause(), graph.forward)[1])
+        x = X.clone().requires_grad_()
+        torch.compile(lambda x: x.sin().sum(), backend=backend)(x).backward()
+        expect_close(x.grad, X.cos())
+
+    with beside(train):
+        torch.compiler.reset()
