@@ -45,7 +45,7 @@ def command(tmp_path):
             env=environment(**variables),
             capture_output=True,
             text=True,
-            timeout=400,
+            timeout=900,
         )
         assert done.returncode == status, done.stdout + done.stderr
         return done

@@ -19,7 +19,7 @@ from torchfix_fx.check.harness import Task
 from torchfix_fx.check.runner import environment
 
 THREADS = 8
-GRACE_SECONDS = 180
+START_SECONDS, GRACE_SECONDS = 600, 180  # For the first uses, and for the last operations to end.
 _RAISED = object()
 
 
@@ -67,6 +67,7 @@ def run(seconds: float, seed: int) -> dict[str, Any]:
         expected = {name: operation.run() for name, operation in table.items()}
         for name, result in results.items():
             compare(name, result)
+        faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True)
         before, deadline = global_state.snapshot(), time.monotonic() + seconds
         _on_threads(draws, faults)
     if not faults:
@@ -93,6 +94,6 @@ def _on_threads(work: Callable[[int], None], faults: list[str]) -> None:
 
 if __name__ == "__main__":
     faulthandler.enable()
-    faulthandler.dump_traceback_later(float(sys.argv[1]) + GRACE_SECONDS, exit=True)
+    faulthandler.dump_traceback_later(START_SECONDS, exit=True)
     print(json.dumps(run(float(sys.argv[1]), int(sys.argv[2]))), flush=True)
     os._exit(0)
