@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 from types import ModuleType
 
 _our_classes: dict[str, type] = {}
+# From Python 3.14, hot code reads a module's dict directly, past any property, unless its class has its own lookup.
+# This pair finds what a module's lookup finds, and runs no Python.
+_OWN_LOOKUP = {"__getattribute__": object.__getattribute__, "__getattr__": ModuleType.__getattribute__}
 
 
 class PassesForModule(type):
@@ -19,7 +23,9 @@ class PassesForModule(type):
 
 def forward(module: ModuleType, name: str, holder: object) -> None:
     if module.__name__ not in _our_classes:
-        _our_classes[module.__name__] = PassesForModule("module", (type(module),), {})
+        needs_lookup = sys.version_info >= (3, 14) and type(module) is ModuleType
+        members = _OWN_LOOKUP if needs_lookup else {}
+        _our_classes[module.__name__] = PassesForModule("module", (type(module),), members)
         module.__class__ = _our_classes[module.__name__]
     attribute = property(
         lambda _: getattr(holder, name),

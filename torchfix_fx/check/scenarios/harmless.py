@@ -238,3 +238,15 @@ def saved_stream_replays_beside_a_busy_thread() -> None:
     with beside(lambda pause: pause()) as finish:
         activities.compile_backend(lambda: (torch.rand(3), finish()))
     expect_close(torch.rand(4), expected)
+
+
+@scenario()
+def hot_code_reads_the_state_of_its_trace() -> None:
+    def read_often(x: Any) -> Any:
+        # Python speeds up an instruction after its first few runs.
+        found.extend(fx.CURRENT_PATCHER for _ in range(100))
+        return x
+
+    found = list[object]()
+    torch.fx.symbolic_trace(read_often)
+    expect(None not in found, f"{found.count(None)} of 100 reads missed the trace")
