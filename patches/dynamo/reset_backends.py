@@ -1,13 +1,16 @@
 """Lets a thread reset Dynamo while others call torch.compile() or compile a backward graph.
 
-Symptom: "dictionary changed size during iteration" or "Cannot clear callbacks" from torch.compiler.reset().
-Cause: the reset walks the table of backends, which torch.compile() adds to without a lock. It also asserts that
-    no compile has begun, and one of a backward graph begins outside the compile lock.
+Symptom: "dictionary changed size during iteration" or "Cannot clear callbacks" from torch.compiler.reset(); before
+    torch 2.10, a KeyError from a backward pass.
+Cause: the reset walks the table of backends, which torch.compile() adds to without a lock. It also takes it that no
+    compile is under way, and that of a backward graph runs outside the compile lock.
 Upstream: no report known.
 Remove: when it walks a copy, and asserts only for its own thread.
 """
 
 import sys
+
+import torch
 
 from torchfix_fx.editing.declaration import Target
 from torchfix_fx.editing.edits import Edits
@@ -17,6 +20,11 @@ MODULE = "torch._dynamo.eval_frame"
 
 
 def apply(edits: Edits) -> None:
+    _walk_a_copy(edits)
+    _pass_backward_compiles(edits)
+
+
+def _walk_a_copy(edits: Edits) -> None:
     module = sys.modules[MODULE]
 
     def snapshot() -> list[object]:
@@ -24,6 +32,8 @@ def apply(edits: Edits) -> None:
 
     edits.redirect(module._reset_guarded_backend_cache, {"cached_backends.values": snapshot})
 
+
+def _pass_backward_compiles(edits: Edits) -> None:
     dynamo = sys.modules["torch._dynamo"]
 
     def clear_callbacks() -> None:
@@ -33,11 +43,21 @@ def apply(edits: Edits) -> None:
             if not company.others():
                 raise
 
+    def clear_times() -> None:
+        times = dynamo.utils.compilation_time_metrics
+        if not company.others():
+            times.clear()
+        for phase in list(times):  # A compile looks its phase up again as it ends.
+            times[phase] = []
+
     edits.redirect(dynamo.reset, {"callback_handler.clear": clear_callbacks})
+    if torch.__version__ < "2.10":
+        edits.redirect(dynamo.utils.reset_frame_count, {"compilation_time_metrics.clear": clear_times})
 
 
 TARGETS = [
     Target("torch._dynamo:callback_handler"),
+    Target("torch._dynamo.utils:reset_frame_count", "", until="2.10"),
     Target(f"{MODULE}:cached_backends"),
     Target(f"{MODULE}:_reset_guarded_backend_cache", ""),
 ]

@@ -88,7 +88,7 @@ def compile_called_during_a_reset() -> None:
     expect_close(compiled(X), X + 2)
 
 
-@scenario("reset-backends", limit="2.6" <= torch.__version__ < "2.10")
+@scenario("reset-backends")
 def reset_during_a_backward_compile() -> None:
     def train(pause: Pause) -> None:
         backend = activities.aot_backend(lambda graph, inputs: (pause(), graph.forward)[1])
