@@ -29,6 +29,10 @@ DYNAMO, EVAL_FRAME = "torch._dynamo", "torch._dynamo.eval_frame"
 KEEP_SECONDS = 60.0  # How long a thread may still be evaluating the guards of an invalidated entry.
 
 
+def _may_be_inside(stack: frames.Stack) -> bool:
+    return not stack.is_whole or any(frames.module_of(frame) == EVAL_FRAME for frame in stack)
+
+
 class _Reset:
     """Used under the compile lock."""
 
@@ -38,8 +42,9 @@ class _Reset:
 
     def begin(self) -> None:
         stacks = frames.stacks() if company.others() else {}
-        others = (stack for thread, stack in stacks.items() if thread != thread_id())
-        self.others_inside = any(frames.module_of(frame) == EVAL_FRAME for stack in others for frame in stack)
+        self.others_inside = any(
+            _may_be_inside(stack) for thread, stack in stacks.items() if thread != thread_id()
+        )
         while self.retired and (not self.others_inside or self.retired[0][0] < time.monotonic()):
             self.retired.popleft()
 

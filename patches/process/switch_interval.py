@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from torchfix_fx.editing.declaration import Target
 from torchfix_fx.editing.edits import Edits
 from torchfix_fx.editing.hooks import Steps
-from torchfix_fx.isolation import company, switches
+from torchfix_fx.isolation import company, gil, switches
 
 MODULE = "torch._guards"
 SECONDS = 0.0002
@@ -38,7 +38,7 @@ def apply(edits: Edits) -> None:
     # Both Dynamo's compiles and those of backward graphs run in this block.
     @edits.surround(sys.modules[MODULE].compile_context)
     def share_the_gil() -> Steps:
-        if company.awake and getattr(sys, "_is_gil_enabled", lambda: True)():
+        if company.awake and gil.is_on():
             with short_interval():
                 yield
 

@@ -133,13 +133,11 @@ def test_recompile_names_the_guard(findings):
         ("trace", TRACE),
         ("export", EXPORT),
         ("recompile-limit", "[warm(torch.ones(size)) for size in range(5, 15)]"),
-        ("backward-compile", "torch.compile(lambda x: model(x), backend='aot_eager')(X).sum().backward()"),
+        ("backward-compile", "torch.compile(lambda x: x @ model.bias, backend='aot_eager')(X).backward()"),
     ],
 )
 def test_work(kind, work, findings):
-    (found,) = findings(
-        kind, "pause()", work, "model.forward = torch.nn.Linear(4, 4).forward" * (kind == "backward-compile")
-    )
+    (found,) = findings(kind, "pause()", work)
     assert who(found)[:2] == ("second", "second")
 
 

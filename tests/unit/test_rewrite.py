@@ -140,7 +140,8 @@ def functions_of_torch():
     return [
         each
         for each in functions
-        if each.__code__.co_filename.endswith(".py") and each.__code__.co_name != "<lambda>"
+        if each.__code__.co_filename.endswith(".py")
+        and each.__code__.co_name not in ("<lambda>", "__annotate__")
     ]
 
 

@@ -118,7 +118,7 @@ class Task:
         """Return once the thread has ended, or has come to a stop below one of these functions."""
         deadline, last = time.monotonic() + WAIT_SECONDS, None
         while self.thread.is_alive():
-            stack = frames.stacks().get(self.thread.ident or 0, [])
+            stack = frames.stack_of(self.thread.ident or 0)
             place = stack and (stack[0].address, stack[0].f_lasti)
             if place == last and any(frame.f_code.co_name in function_names for frame in stack):
                 return

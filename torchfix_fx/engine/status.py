@@ -12,6 +12,7 @@ import torch
 from torchfix_fx import hook
 from torchfix_fx.engine import lifecycle
 from torchfix_fx.engine.selection import NOT_NEEDED, is_uncovered
+from torchfix_fx.isolation import gil
 
 PACKAGE = "(package)"
 # What the package does whichever patches are on.
@@ -38,9 +39,9 @@ def status() -> dict[str, Any]:
 
 
 def _gil() -> str:
-    if not hasattr(sys, "_is_gil_enabled") or not sysconfig.get_config_var("Py_GIL_DISABLED"):
+    if not sysconfig.get_config_var("Py_GIL_DISABLED"):
         return "on"
-    return "re-enabled" if sys._is_gil_enabled() else "off"
+    return "re-enabled" if gil.is_on() else "off"
 
 
 def _row(name: str) -> dict[str, object]:

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 
 class Clocks:
@@ -23,6 +24,13 @@ class Clocks:
 
 def time_of(ident: int) -> int | None:
     return next((_cpu_time(thread) for thread in threading.enumerate() if thread.ident == ident), None)
+
+
+def rest_test(ident: int) -> Callable[[], bool]:
+    """A test of whether a thread is known not to have run since now."""
+    thread = next((each for each in threading.enumerate() if each.ident == ident), None)
+    before = thread and _cpu_time(thread)
+    return lambda: thread is not None and before is not None and _cpu_time(thread) == before
 
 
 def _other_threads() -> list[threading.Thread]:

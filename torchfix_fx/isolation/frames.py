@@ -9,6 +9,8 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from torchfix_fx.editing.collector import collector_paused
+from torchfix_fx.hook import thread_id
+from torchfix_fx.isolation import cpu_clocks, gil
 
 _MACHINERY = (
     "torchfix_fx.editing.",
@@ -39,12 +41,32 @@ class Snapshot(NamedTuple):
     address: int
 
 
-Stack = list[Snapshot]  # Innermost first.
+class Stack(list[Snapshot]):
+    """Innermost first. Without the GIL, the outer frames of a thread that is running are missing."""
+
+    is_whole = True
 
 
 def stacks() -> dict[int, Stack]:
     with collector_paused():
-        return {thread: list(map(_snapshot, _outwards(top))) for thread, top in sys._current_frames().items()}
+        return {thread: _read(thread, top) for thread, top in sys._current_frames().items()}
+
+
+def stack_of(thread: int) -> Stack:
+    return stacks().get(thread, Stack())
+
+
+def _read(thread: int, top: FrameType) -> Stack:
+    if gil.is_on() or thread == thread_id():
+        return Stack(map(_snapshot, _outwards(top)))
+    # Following f_back while its thread runs can crash the interpreter.
+    stack, is_resting = Stack(), cpu_clocks.rest_test(thread)
+    for frame in _outwards(top):
+        stack.append(_snapshot(frame))
+        if not is_resting():
+            stack.is_whole = False
+            break
+    return stack
 
 
 def _snapshot(frame: FrameType) -> Snapshot:

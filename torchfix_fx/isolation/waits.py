@@ -136,7 +136,7 @@ class _Progress:
 def worker_for(thread: int) -> tuple[int, frames.Stack]:
     """The thread whose progress counts, and its stack. One that is queued behind a compile gets on as that does."""
     stacks, compiler = frames.stacks(), CompileLock().holder()
-    stack = stacks.get(thread, [])
+    stack = stacks.get(thread, frames.Stack())
     is_queued = stack and "compile_lock" in stack[0].f_code.co_names and compiler in stacks
     return (compiler, stacks[compiler]) if is_queued else (thread, stack)
 

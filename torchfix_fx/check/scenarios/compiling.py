@@ -30,6 +30,7 @@ from torchfix_fx.check.harness import (
 )
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import X
+from torchfix_fx.isolation import gil
 
 GROUP = "compiling"
 
@@ -330,7 +331,7 @@ def compile_after_the_first_compiler_ends() -> None:
 
 @scenario("switch-interval")
 def gil_is_shared_during_compile() -> None:
-    needs(getattr(sys, "_is_gil_enabled", lambda: True)(), "GIL")
+    needs(gil.is_on(), "GIL")
     before, seen = sys.getswitchinterval(), list[float]()
     activities.compile_backend(lambda: seen.append(sys.getswitchinterval()))
     expect(seen == [before], "the switch interval changed with one thread at work")

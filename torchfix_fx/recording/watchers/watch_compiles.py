@@ -8,6 +8,8 @@ import weakref
 from types import CodeType
 from typing import Any
 
+import torch
+
 from torchfix_fx import events
 from torchfix_fx.editing.declaration import Target
 from torchfix_fx.editing.edits import Edits
@@ -19,6 +21,7 @@ from torchfix_fx.recording.activities import Activity, Compile
 from torchfix_fx.recording.watchers import calls, watch_traces
 
 CONVERT, EVAL_FRAME = "torch._dynamo.convert_frame", "torch._dynamo.eval_frame"
+AOT = "torch._functorch.aot_autograd"
 
 
 class _WatchedLock:
@@ -44,7 +47,7 @@ class _WatchedLock:
 def _note_fx_error() -> None:
     message = f"could not call compiled {calls.name_of_callee()}, because of FX's tracing flag,"
     if tracing := activities.of_others("trace"):
-        stack = places.lines_of(frames.stacks().get(tracing[0].thread, []))
+        stack = places.lines_of(frames.stack_of(tracing[0].thread))
         activities.note_overlap("fx-error", message, tracing[0], other_stack=stack)
     elif last := watch_traces.last_trace:
         text = f"{message} which traces have left set. The last was on {last.thread_name}"
@@ -75,6 +78,8 @@ def apply(edits: Edits) -> None:
     edits.redirect_to(sys.modules[EVAL_FRAME]._TorchDynamoContext.__call__, _WatchedSetting(), setting)
     _watch_compiles(edits, convert)
     _watch_limit(edits, convert)
+    if torch.__version__ < "2.6":  # Here, since watch-traces mustn't wait for Dynamo's import.
+        edits.surround(sys.modules[AOT].aot_export_module)(watch_traces.hear_calls_outside_the_trace)
 
 
 def _first_line(reason: object) -> str:
@@ -135,4 +140,5 @@ TARGETS = [
     Target(f"{EVAL_FRAME}:_TorchDynamoContext.__call__"),
     Target("torch._guards:compile_context", "context"),
     Target("torch._dynamo.utils:guard_failures"),
+    Target(f"{AOT}:aot_export_module", until="2.6"),
 ]

@@ -33,7 +33,7 @@ def _note_crossing(trace: Activity, other: Activity) -> None:
         activities.note_overlap("fx-hooks", "kept a trace's hooks to itself", other, trace.place)
     else:
         message = "began a trace under another's hooks and flag,"
-        stack = places.lines_of(frames.stacks().get(other.thread, []))
+        stack = places.lines_of(frames.stack_of(other.thread))
         activities.note_overlap("crossed-traces", message, other, trace.place, other_stack=stack)
 
 
@@ -66,6 +66,13 @@ def _watch_export(mod: Any) -> Steps:
     export = Activity("export", f"exporting {calls.name_of(mod)}", places.here(), modules)
     with activities.doing(export, is_finding=not activities.own(*WORK)):
         yield
+
+
+def hear_calls_outside_the_trace() -> Steps:
+    """torch 2.5 runs a module on fake weights once before it traces, and so before FX has a stand-in there."""
+    if "fx-hooks" in lifecycle.applied and activities.own("export"):
+        with stand_ins.Cover(torch.nn.Module, "__call__", torch.nn.Module.__call__):
+            yield
 
 
 def _note_module_call(slot: stand_ins.Slot, module: object) -> None:
