@@ -1,9 +1,12 @@
 """Warm calls a second on two threads and in two processes. Run it on a free-threaded Python.
 
-The eager rows show how much of the gap has nothing to do with compiling.
+Each side runs in a process of its own. The eager rows show how much of the gap has nothing to do with compiling.
 """
 
 import multiprocessing
+import os
+import statistics
+import subprocess
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
@@ -12,7 +15,7 @@ import torch
 
 import torchfix_fx
 
-SECONDS = 1.5
+SECONDS, ROUNDS = 1.0, 3
 LAYERS = {width: torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.ReLU()) for width in (16, 512)}
 COMPILED = {
     width: torch.compile(layers, backend="aot_eager", dynamic=False) for width, layers in LAYERS.items()
@@ -29,30 +32,36 @@ def calls_a_second(width, is_compiled, seconds=SECONDS):
     return count / seconds
 
 
+def total(pool, arguments):
+    with pool:
+        return sum(each.result(60) for each in [pool.submit(calls_a_second, *arguments) for _ in range(2)])
+
+
 def compare(name, *arguments):
     calls_a_second(*arguments, 0.1)
-    totals = []
-    for make_pool in (
-        ThreadPoolExecutor,
-        lambda size: ProcessPoolExecutor(size, multiprocessing.get_context("fork")),
-    ):
-        with make_pool(2) as pool:
-            totals.append(
-                sum(each.result(60) for each in [pool.submit(calls_a_second, *arguments) for _ in range(2)])
-            )
-    print(f"| {name} | {totals[0]:,.0f} | {totals[1]:,.0f} | {totals[0] / totals[1]:.2f} |", flush=True)
+    fork = multiprocessing.get_context("fork")
+    rounds = [
+        (total(ThreadPoolExecutor(2), arguments), total(ProcessPoolExecutor(2, fork), arguments))
+        for _ in range(ROUNDS)
+    ]
+    threads, processes = map(statistics.median, zip(*rounds, strict=True))
+    print(f"| {name} | {threads:,.0f} | {processes:,.0f} | {threads / processes:.2f} |", flush=True)
+
+
+def measure(side):
+    torch.set_num_threads(1)
+    compare(f"{side}, compiled, width 16", 16, True)
+    compare(f"{side}, compiled, width 512", 512, True)
+    compare(f"{side}, eager, width 16", 16, False)
 
 
 def main():
-    torch.set_num_threads(1)
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, GIL {torchfix_fx.status()['gil']}\n")
-    print("| call | two threads | two processes | ratio |\n|---|---|---|---|")
-    compare("compiled, width 16", 16, True)
-    compare("compiled, width 512", 512, True)
-    torchfix_fx.revert()
-    compare("stock, compiled, width 16", 16, True)
-    compare("stock, eager, width 16", 16, False)
+    print("| call | two threads | two processes | ratio |\n|---|---|---|---|", flush=True)
+    for side, disable in (("stock", "1"), ("patched", "0")):
+        env = {**os.environ, "TORCHFIX_FX_DISABLE": disable}
+        subprocess.run([sys.executable, __file__, side], env=env, timeout=600, check=True)
 
 
 if __name__ == "__main__":
-    main()
+    measure(sys.argv[1]) if sys.argv[1:] else main()
