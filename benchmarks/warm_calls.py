@@ -17,7 +17,7 @@ import torch
 
 import torchfix_fx
 
-PAIRS, BURSTS, CALLS = 5, 40, 400
+PAIRS, BURSTS, CALLS = 21, 15, 400
 X, LAYERS = (
     torch.ones(4, 16),
     torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU(), torch.nn.Linear(16, 16)),

@@ -11,6 +11,7 @@ import sys
 
 from torchfix_fx.editing.declaration import Target
 from torchfix_fx.editing.edits import Edits
+from torchfix_fx.isolation import flags
 
 MODULE = "torch.compiler"
 FLAGS = ("_is_compiling_flag", "_is_exporting_flag", "_is_non_strict_tracing_flag")
@@ -18,7 +19,7 @@ FLAGS = ("_is_compiling_flag", "_is_exporting_flag", "_is_non_strict_tracing_fla
 
 def apply(edits: Edits) -> None:
     compiler = sys.modules[MODULE]
-    edits.per_thread(compiler, **{flag: bool for flag in FLAGS if hasattr(compiler, flag)})
+    flags.per_thread(edits, compiler, *(flag for flag in FLAGS if hasattr(compiler, flag)))
 
 
 TARGETS = [

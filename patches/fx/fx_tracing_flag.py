@@ -11,12 +11,13 @@ import sys
 
 from torchfix_fx.editing.declaration import Target
 from torchfix_fx.editing.edits import Edits
+from torchfix_fx.isolation import flags
 
 MODULE = "torch.fx._symbolic_trace"
 
 
 def apply(edits: Edits) -> None:
-    edits.per_thread(sys.modules[MODULE], _is_fx_tracing_flag=bool)
+    flags.per_thread(edits, sys.modules[MODULE], "_is_fx_tracing_flag")
 
 
 TARGETS = [

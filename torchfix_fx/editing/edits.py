@@ -133,14 +133,18 @@ class Edits:
             # This thread keeps the containers, which others have imported. A flag may be another thread's.
             if type(getattr(values, name)) not in (NoneType, bool, FunctionType):
                 setattr(values, name, vars(module)[name])
-        self.follow(module, values, *idle)
-        for name in idle:
-            modules.forward(module, name, values)
+        self.move(module, values, *idle)
+        return values
+
+    def move(self, module: ModuleType, holder: object, *names: str) -> None:
+        """Make some globals attributes of the holder, for the module's functions and for everyone else."""
+        self.follow(module, holder, *names)
+        for name in names:
+            modules.forward(module, name, holder)
             undo = functools.partial(modules.stop_forwarding, module, name)
             self.made.append(
                 Edit(module.__name__, CLASS_CHANGED, undo, lambda: modules.has_our_class(module))
             )
-        return values
 
     def follow(self, module: ModuleType, holder: object, *names: str) -> None:
         """Make all of a module's functions use `holder.name` in place of each named global."""
