@@ -77,6 +77,7 @@ PATCHES = [
     _patch("onnx-translation", "export", "torch.onnx._internal.exporter._core"),
     Patch("fork-child", "process", DYNAMO),
     _patch("switch-interval", "process", DYNAMO, COMPANY),
+    _patch("source-parsing", "process", "torch"),
     _patch("frame-evaluator", "process", DYNAMO),
     _patch("fake-device-guard", "cuda", "torch", since="2.10", until="2.12"),
     # These two have been run on a GPU with torch 2.11 only.

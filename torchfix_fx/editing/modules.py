@@ -21,10 +21,13 @@ class PassesForModule(type):
         return hash(ModuleType)
 
 
+def _has_own_lookup(kind: type) -> bool:
+    return hasattr(kind, "__getattr__") or kind.__getattribute__ is not ModuleType.__getattribute__
+
+
 def forward(module: ModuleType, name: str, holder: object) -> None:
     if module.__name__ not in _our_classes:
-        needs_lookup = sys.version_info >= (3, 14) and type(module) is ModuleType
-        members = _OWN_LOOKUP if needs_lookup else {}
+        members = _OWN_LOOKUP if sys.version_info >= (3, 14) and not _has_own_lookup(type(module)) else {}
         _our_classes[module.__name__] = PassesForModule("module", (type(module),), members)
         module.__class__ = _our_classes[module.__name__]
     attribute = property(

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import ast
+import gc
 import inspect
+import itertools
 import sys
 from types import FrameType
 from typing import Any
 
 import torch
 
-from torchfix_fx.check.harness import Pause, Task, beside, expect, expect_close, scenario
+from torchfix_fx.check.harness import Pause, Task, beside, expect, expect_close, needs, scenario
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import X
 
@@ -98,3 +101,23 @@ def reset_during_a_backward_compile() -> None:
 
     with beside(train):
         torch.compiler.reset()
+
+
+@scenario("source-parsing")
+def source_is_read_on_two_threads() -> None:
+    def read(pause: Pause) -> Any:
+        def pause_in_the_parser(phase: str, _: object) -> None:
+            if sys._getframe(1).f_code is ast.parse.__code__ and next(collections) == 20:
+                pause()
+
+        collections = itertools.count()
+        gc.callbacks.append(pause_in_the_parser)
+        gc.set_threshold(1)
+        return torch._sources.parse_def(scenario)
+
+    needs((3, 11) <= sys.version_info < (3, 11, 8), "Python with this fault")
+    with beside(read) as finish:
+        gc.callbacks.pop()
+        other = torch._sources.parse_def(expect)
+        names = [each.ast.body[0].name for each in (finish(), other)]
+    expect(names == ["scenario", "expect"], f"read {names}")
