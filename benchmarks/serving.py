@@ -5,6 +5,7 @@ Each side runs in a process of its own. Stock torch can only do this from 2.14 o
 
 import gc
 import json
+import operator
 import os
 import statistics
 import subprocess
@@ -42,25 +43,33 @@ def measure(side):
         while not done.wait(THINK_SECONDS):
             latencies.append(seconds_for(request))
 
+    def time_collection(phase, _):
+        collections[phase].append(time.perf_counter())
+
     torch.set_num_threads(1)
     request, done, latencies = compiled(4), threading.Event(), []
+    collections = {"start": [], "stop": []}
     request()
     if "freeze" in side:
         gc.freeze()
     alone = [seconds_for(compiled(32)) for _ in range(COMPILES)]
+    gc.callbacks.append(time_collection)
     for _ in range(SERVERS):
         threading.Thread(target=serve).start()
     beside = [seconds_for(compiled(32)) for _ in range(COMPILES)]
     done.set()
     percentiles = statistics.quantiles(latencies, n=100, method="inclusive")
-    milliseconds = [round(each * 1e3, 1) for each in (percentiles[49], percentiles[98], max(latencies))]
+    longest_collection = max(map(operator.sub, collections["stop"], collections["start"]))
+    seconds = (percentiles[49], percentiles[98], max(latencies), longest_collection)
+    milliseconds = [round(each * 1e3, 1) for each in seconds]
     return [len(latencies), *milliseconds, *(round(statistics.median(each), 2) for each in (alone, beside))]
 
 
 def main():
     print(f"torch {torch.__version__}, {os.cpu_count()} cores\n")
-    print("| side | requests | median ms | p99 ms | worst ms | compile alone s | compile beside them s |")
-    print("|---" * 7 + "|")
+    latency = "requests | median ms | p99 ms | worst ms | longest collection ms"
+    print(f"| side | {latency} | compile alone s | compile beside them s |")
+    print("|---" * 8 + "|")
     for side, disable in SIDES.items():
         env = {**os.environ, "TORCHFIX_FX_DISABLE": disable}
         cells = json.loads(subprocess.check_output([sys.executable, __file__, side], env=env, timeout=600))
