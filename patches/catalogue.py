@@ -59,7 +59,7 @@ PATCHES = [
     _patch("global-settings", "dynamo", DYNAMO, COMPANY),
     Patch("inductor-first-use", "dynamo", "torch._inductor.pattern_matcher"),
     _patch("inductor-lowering", "dynamo", "torch._inductor.graph"),
-    _patch("aot-switches", "autograd", AOT, ORIGINALS),
+    _patch("aot-switches", "autograd", AOT, ORIGINALS, COMPANY),
     _patch("external-objects", "autograd", AOT, since="2.10"),
     _patch("backward-once", "autograd", AOT, OWN_BACKWARD, COMPANY),
     _patch("export-state", "export", EXPORT, OWN_BACKWARD),

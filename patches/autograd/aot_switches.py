@@ -1,8 +1,9 @@
 """Keeps what AOTAutograd switches while it traces from reaching other threads, or from sticking.
 
 Symptom: torch.cuda.set_rng_state does nothing while any thread compiles, so checkpointed dropout gets
-    wrong gradients; anomaly detection stays on after a compile overlaps an export.
-Cause: AOTAutograd mocks that function and flips that switch for the whole process.
+    wrong gradients; the process freezes during a compile while two other threads use one parameter with
+    gradients on; anomaly detection stays on after a compile overlaps an export.
+Cause: AOTAutograd mocks that function, and turns anomaly detection on, for the whole process.
 Upstream: no report known.
 Remove: when it does neither.
 """
@@ -16,13 +17,17 @@ import torch
 from torchfix_fx.editing.declaration import Target
 from torchfix_fx.editing.edits import Edits
 from torchfix_fx.editing.functions import mentions
-from torchfix_fx.isolation import switches
+from torchfix_fx.isolation import company, switches
 from torchfix_fx.isolation.stand_ins import Cover
+from torchfix_fx.patches.autograd import anomaly_mode
 
 AOT = "torch._functorch.aot_autograd"
 OLD_WRAPPERS = "torch._functorch._aot_autograd.traced_function_transforms"
 WRAPPERS = "torch._functorch._aot_autograd.graph_capture_wrappers"
-EFFECTS = ["Puts a stand-in in place of torch.cuda.set_rng_state while AOTAutograd mocks it."]
+EFFECTS = [
+    "Puts a stand-in in place of torch.cuda.set_rng_state while AOTAutograd mocks it.",
+    "Once a second thread is at work, keeps AOTAutograd from turning anomaly detection on.",
+]
 
 
 def apply(edits: Edits) -> None:
@@ -36,14 +41,23 @@ def apply(edits: Edits) -> None:
     vars(mock).update(vars(unittest.mock.patch))  # For patch.object and its like.
     for module in (aot, wrappers):
         edits.set(module, "patch", mock)
-    detect_anomaly = switches.nested(edits, torch.autograd.detect_anomaly)
+    detect_anomaly = switches.nested(edits, anomaly_mode.detect_anomaly)
     for function in (wrappers.create_joint, wrappers.create_functional_call):
         if mentions(function, "detect_anomaly"):
             edits.redirect(function, {"torch.autograd.detect_anomaly": detect_anomaly})
+    edits.register(company.on_wake, anomaly_mode.turn_off)
+
+    def set_up_hooks(roots: list[Any]) -> None:
+        anomaly_mode.fill_in_stack_traces(roots)
+        wrappers.setup_stacktrace_preservation_hooks(roots)
+
+    edits.redirect(wrappers.create_joint, {"setup_stacktrace_preservation_hooks": set_up_hooks})
 
 
 TARGETS = [
     Target(f"{AOT}:patch"),
+    Target("torch._functorch._aot_autograd.logging_utils:setup_stacktrace_preservation_hooks", "roots"),
+    Target("torch.fx.experimental.proxy_tensor:get_proxy_mode", ""),
     Target(f"{OLD_WRAPPERS}:create_functional_call", "mod, params_spec, params_len.*", until="2.9"),
     Target(f"{WRAPPERS}:create_functional_call", "mod, params_spec, params_len.*", since="2.9"),
 ]

@@ -53,11 +53,13 @@ def _guard_through_stand_ins(edits: Edits) -> None:
     usual = [*filter(callable, vars(math).values()), *methods, builtins.max, builtins.min, torch.linspace]
     usual_ids = {id(original_of(function)) for function in usual}
 
-    def may_be_covered(value: object) -> bool:
+    def may_be_covered(builder: object, value: object) -> bool:
         if type(value) not in (FunctionType, BuiltinFunctionType):
             return type(value) is StandIn
-        wrapped = (scope.get(name) for (_, name), scope in fx._wrapped_fns_to_patch.copy().items())
-        return id(value) in usual_ids or any(value is original_of(function) for function in wrapped)
+        if "_coverable_ids" not in vars(builder):  # Just once, since graphs add to FX's list for good.
+            wrapped = (scope.get(name) for (_, name), scope in fx._wrapped_fns_to_patch.copy().items())
+            vars(builder)["_coverable_ids"] = usual_ids | {id(original_of(each)) for each in wrapped}
+        return id(value) in vars(builder)["_coverable_ids"]
 
     def name_of(source: Any) -> str:
         name = getattr(source, "name", source)  # The name itself, a method or a property, by release.
@@ -66,7 +68,7 @@ def _guard_through_stand_ins(edits: Edits) -> None:
     @edits.replace(guards.GuardBuilder, "get")
     def get(self: Any, source: Any, *args: Any, **kwargs: Any) -> object:
         value = stock_get(self, source, *args, **kwargs)
-        if may_be_covered(value):
+        if may_be_covered(self, value):
             vars(self).setdefault("_coverable", {})[name_of(source)] = seen(value)
         return seen(value)
 

@@ -43,7 +43,7 @@ class Net(torch.nn.Module):
         self.body = torch.nn.Linear(4, 4, bias=False)
 
     def forward(self, x: Any) -> Any:
-        return self.body(x) / (math.sqrt(x.shape[-1]) * max(2, 3))
+        return self.body(x) / (math.sqrt(4) * max(2, 3))
 
 
 class Branching(torch.nn.Module):
@@ -120,6 +120,10 @@ def _tracing(net: Net) -> Operations:
 
     return {
         "symbolic_trace": Operation(OFTEN, lambda: _describe(torch.fx.symbolic_trace(net))),
+        # torch keeps every graph that has a wrapped function, and each of them slows all later traces.
+        "trace a wrapped function": Operation(
+            SELDOM, lambda: _describe(torch.fx.symbolic_trace(lambda x: x / math.sqrt(x.shape[-1])))
+        ),
         "make_fx": Operation(OFTEN, lambda: _describe(make_fx(net)(X))),
         "make_fx cond": Operation(
             SELDOM, lambda: _describe(make_fx(Branching(), tracing_mode="symbolic")(X))

@@ -32,7 +32,7 @@ def run_apart(seconds: float, seed: int) -> dict[str, Any]:
             return dict(json.loads(line))
     what = "hung" if "Timeout (" in done.stderr else f"crashed with status {done.returncode}"
     stacks = done.stderr[max(done.stderr.find("Current thread"), done.stderr.find("Timeout ("), 0) :]
-    return {"operations": 0, "faults": [f"{what}\n{stacks[:8000]}"]}
+    return {"operations": 0, "faults": [f"{what}\n{stacks[:60000]}"]}
 
 
 def run(seconds: float, seed: int) -> dict[str, Any]:

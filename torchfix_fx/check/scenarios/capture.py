@@ -336,6 +336,37 @@ def crossed_aot_traces_restore_anomaly_mode() -> None:
     expect(not torch.is_anomaly_enabled(), "anomaly detection stays on")
 
 
+@scenario("aot-switches")
+def compile_leaves_anomaly_mode_off_for_others() -> None:
+    """With it on, a third thread could freeze the process, which no scenario could then report."""
+
+    def backward_traces() -> list[str | None]:
+        graphs = list[Any]()
+        backend = activities.aot_backend(lambda graph, inputs: (graphs.append(graph), graph.forward)[1])
+        torch.compile(lambda x: (x.sin() * x).exp().sum(), backend=backend)(
+            X.clone().requires_grad_()
+        ).backward()
+        return [node.stack_trace for node in graphs[0].graph.nodes if node.op == "call_function"]
+
+    alone, call = backward_traces(), warm_call()
+    with beside(activities.compile_aot):
+        expect(not torch.is_anomaly_enabled(), "anomaly detection is on for every thread")
+        call()
+    beside_others = backward_traces()
+    expect(all(alone) and beside_others == alone, f"the backward graph's stack traces are {beside_others}")
+
+
+@scenario("aot-switches")
+def second_thread_arrives_in_anomaly_mode() -> None:
+    def arrive() -> None:
+        found.append(Task(lambda: (call(), torch.is_anomaly_enabled())[1]).result())
+
+    call, found = warm_call(), list[bool]()
+    activities.compile_aot(arrive)
+    expect(found and not any(found), "anomaly detection is on for every thread")
+    expect(torch.is_anomaly_check_nan_enabled(), "the check for NaNs stays off")
+
+
 @scenario("fx-hooks")
 def interrupted_captures_leave_nothing_behind() -> None:
     def interrupt() -> None:

@@ -1,0 +1,55 @@
+"""The part of aot-switches that deals with anomaly detection, which AOTAutograd uses only to get stack traces.
+
+While it is on, a thread that makes an autograd node runs Python with a parameter's mutex held. A compiled call waits
+for that mutex with the GIL held. So once a second thread is at work it stays off, and the traces come from the graph.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from torchfix_fx.isolation import company
+
+_turned_on = False  # By AOTAutograd, and not by the program.
+
+
+@contextmanager
+def detect_anomaly(check_nan: bool) -> Iterator[None]:
+    """Blocks have to be properly nested, also across threads."""
+    global _turned_on
+    was_on = torch.is_anomaly_enabled()
+    if _turned_on or (company.awake and not was_on):
+        yield
+        return
+    with torch.autograd.detect_anomaly(check_nan=check_nan):
+        try:
+            _turned_on = not was_on
+            yield
+        finally:
+            _turned_on = False
+
+
+def turn_off() -> None:
+    """The second thread may arrive in the middle of a block."""
+    if _turned_on:
+        torch.set_anomaly_enabled(False)
+
+
+def fill_in_stack_traces(roots: list[Any]) -> None:
+    """Give each autograd node the stack trace of its first node in the forward graph."""
+    mode = sys.modules["torch.fx.experimental.proxy_tensor"].get_proxy_mode()
+    if mode is None or not company.awake:
+        return
+    traces = {node.meta.get("seq_nr"): node.stack_trace for node in reversed(mode.tracer.graph.nodes)}
+    todo, seen = list(roots), {None}
+    while todo:
+        if (node := todo.pop()) not in seen:
+            seen.add(node)
+            todo += [earlier for earlier, _ in node.next_functions]
+            if trace := traces.get(node._sequence_nr()):
+                node.metadata.setdefault("traceback_", [trace])
