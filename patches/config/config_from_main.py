@@ -11,6 +11,7 @@ The value is stored as the setting's environment default: torch reads that next,
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from contextvars import ContextVar
 from copy import deepcopy
 from functools import partial
@@ -34,9 +35,14 @@ class _Block(NamedTuple):
 
     entry: object
     before: object  # The thread's own value until then, or UNSET.
+    manager: object = None  # Set if the block ends without an assignment.
 
 
 _blocks: ContextVar[tuple[_Block, ...]] = ContextVar("blocks", default=())
+
+
+def _is_in_block(entry: object) -> bool:
+    return any(block.entry is entry for block in _blocks.get())
 
 
 class _Shared:
@@ -92,7 +98,6 @@ def _after_write(shared: _Shared, entry: Any, before: object, value: object) -> 
 def apply(edits: Edits) -> None:
     module, shared = sys.modules[MODULE], _Shared(edits)
 
-    @edits.surround(module.ConfigModule.__setattr__)
     def publish(self: Any, name: str, value: object) -> Steps:
         entry = self._config.get(name)
         if entry is not None and entry.alias is None:  # An alias comes back here with its target.
@@ -100,11 +105,17 @@ def apply(edits: Edits) -> None:
             yield
             _after_write(shared, entry, before, value)
 
+    edits.surround(module.ConfigModule.__setattr__)(publish)
+    if hasattr(module, "_ImplicationConfigModule"):
+        _follow_implying_modules(edits, module, publish)
+    if hasattr(module.ConfigModule, "_restore_user_overrides"):
+        _follow_restores(edits, module, shared)
+
     @edits.surround(module.ConfigModule.__delattr__)
     def withdraw(self: Any, name: str) -> Steps:
         yield
         entry = self._config[name]
-        if threads.on_main_thread() and not any(block.entry is entry for block in _blocks.get()):
+        if threads.on_main_thread() and not _is_in_block(entry):
             shared.withdraw(entry)
 
     stock_install = module.install_config_module
@@ -119,6 +130,40 @@ def apply(edits: Edits) -> None:
             shared.adopt(config)
     for reader in ("_get_dict", "get_hash"):
         _refresh_before(edits, module.ConfigModule, reader, shared)
+
+
+def _follow_implying_modules(edits: Edits, module: Any, publish: Callable[..., Steps]) -> None:
+    """From torch 2.15, a module in which one setting implies others, such as Inductor's, stores values its own way."""
+
+    @edits.surround(module._ImplicationConfigModule.__setattr__)
+    def publish_source(self: Any, name: str, value: object) -> Steps:
+        if name in self._implication_sources:
+            yield from publish(self, name, value)
+
+    @edits.surround(module._ImplicationConfigPatch.__enter__)
+    def open_block(self: Any) -> Steps:
+        yield
+        targets, modules = self.config._resolve_patch_changes(self.changes)
+        opened = (_Block(owner._config[name], None, self) for owner, name, _ in targets if owner in modules)
+        _blocks.set((*_blocks.get(), *opened))
+
+    @edits.surround(module._ImplicationConfigPatch.__exit__)
+    def close_block(self: Any) -> Steps:
+        if len(self._prior.get()) == 1:  # It isn't nested in itself.
+            _blocks.set(tuple(each for each in _blocks.get() if each.manager is not self))
+        yield
+
+
+def _follow_restores(edits: Edits, module: Any, shared: _Shared) -> None:
+    @edits.surround(module.ConfigModule._restore_user_overrides)
+    def take_back(self: Any, saved: dict[str, object]) -> Steps:
+        for name, value in saved.items() if threads.on_main_thread() else ():
+            entry = self._config[name]
+            if entry.user_override.get() is entry.env_value_default is not UNSET:  # It was published.
+                shared.withdraw(entry)
+                if value is not UNSET and not _is_in_block(entry):
+                    shared.publish(entry, value)
+        yield
 
 
 def _refresh_before(edits: Edits, config_class: Any, reader: str, shared: _Shared) -> None:
@@ -147,4 +192,8 @@ TARGETS = [
     Target(f"{MODULE}:install_config_module", "module"),
     Target(f"{MODULE}:_ConfigEntry.env_value_default"),
     Target(f"{MODULE}:ContextVar"),
+    Target(f"{MODULE}:_ImplicationConfigModule.__setattr__", "self, name, value", since="2.15"),
+    Target(f"{MODULE}:_ImplicationConfigPatch.__exit__", "self, .*", since="2.15"),
+    Target(f"{MODULE}:ConfigModule._resolve_patch_changes", "self, changes", since="2.15"),
+    Target(f"{MODULE}:ConfigModule._restore_user_overrides", "self, saved", since="2.16"),
 ]

@@ -13,6 +13,7 @@ FIELDS = {
 ACCEPTED = {
     "test_compiled_code_calls_what_is_patched[block-False]": "up to 2.11, stock recompiles for each block's new class",
     "MiscTests::test_id_guarded_class": "its graph has part of an address as a constant",
+    "MiscTests::test_numpy_torch_operators": "it walks a set of functions, in the order of their addresses",
     "GraphPicklerCpuTests::test_multi_threading_graph_pickler_cpu": "its own threads share one compile",
 }
 

@@ -246,6 +246,25 @@ def test_settings_in_every_order(outer, on_worker, record_property):
 
 
 @observing
+def test_assignment_inside_a_block_of_inductors_settings():
+    inductor = torch._inductor.config
+    with inductor.patch(max_fusion_size=3):
+        inductor.max_fusion_size = 4
+        inside = inductor.max_fusion_size
+    return inside, inductor.max_fusion_size
+
+
+@observing
+def test_settings_that_torch_saves_and_puts_back():
+    if not hasattr(config, "_save_user_overrides"):
+        pytest.skip("from torch 2.16")
+    saved = config._save_user_overrides()
+    config.repro_after = "aot"
+    config._restore_user_overrides(saved)
+    return config.repro_after
+
+
+@observing
 def test_setting_errors_and_saved_forms():
     def enter(block):
         with block:

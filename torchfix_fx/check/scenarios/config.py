@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -98,6 +99,24 @@ def main_thread_setting_reaches_workers() -> None:
                 pool.submit(compiled, torch.ones(size)).result(WAIT_SECONDS), torch.ones(size) / size**0.5
             )
     backend.expect(compiles=12, runs=12)
+
+
+@scenario("config-from-main")
+def setting_that_implies_others_reaches_workers() -> None:
+    from torch._inductor import config
+
+    def strict_parts() -> list[object]:
+        return [operator.attrgetter(name)(config) for name in implied]
+
+    needs(getattr(config, "_implication_sources", None), "settings that imply others")
+    implied, before = list(config._config["numerics"].implies["strict"]), config.max_fusion_size
+    with config.patch(max_fusion_size=3):
+        config.max_fusion_size = 4
+    expect(
+        config.max_fusion_size == Task(lambda: config.max_fusion_size).result() == before, "a block leaked"
+    )
+    config.numerics = "strict"
+    expect(Task(strict_parts).result() == strict_parts(), "a worker doesn't see what the setting implies")
 
 
 @scenario("config-from-main", "config-patch")
