@@ -3,7 +3,9 @@
 Each side runs in a process of its own. The eager rows show how much of the gap has nothing to do with compiling.
 """
 
+import itertools
 import multiprocessing
+import operator
 import os
 import statistics
 import subprocess
@@ -15,7 +17,7 @@ import torch
 
 import torchfix_fx
 
-SECONDS, ROUNDS = 1.0, 3
+SECONDS, ROUNDS = 0.3, 21
 LAYERS = {width: torch.nn.Sequential(torch.nn.Linear(width, width), torch.nn.ReLU()) for width in (16, 512)}
 COMPILED = {
     width: torch.compile(layers, backend="aot_eager", dynamic=False) for width, layers in LAYERS.items()
@@ -45,7 +47,11 @@ def compare(name, *arguments):
         for _ in range(ROUNDS)
     ]
     threads, processes = map(statistics.median, zip(*rounds, strict=True))
-    print(f"| {name} | {threads:,.0f} | {processes:,.0f} | {threads / processes:.2f} |", flush=True)
+    # Neighbouring measurements share the machine's drift, so their ratio is steadier than that of the medians.
+    low, ratio, high = statistics.quantiles(itertools.starmap(operator.truediv, rounds))
+    print(
+        f"| {name} | {threads:,.0f} | {processes:,.0f} | {ratio:.2f} | {low:.2f} to {high:.2f} |", flush=True
+    )
 
 
 def measure(side):
@@ -57,7 +63,7 @@ def measure(side):
 
 def main():
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}, GIL {torchfix_fx.status()['gil']}\n")
-    print("| call | two threads | two processes | ratio |\n|---|---|---|---|", flush=True)
+    print("| call | two threads | two processes | ratio | middle half |\n|---|---|---|---|---|", flush=True)
     for side, disable in (("stock", "1"), ("patched", "0")):
         env = {**os.environ, "TORCHFIX_FX_DISABLE": disable}
         subprocess.run([sys.executable, __file__, side], env=env, timeout=600, check=True)
