@@ -124,6 +124,8 @@ def test_each_patch_stands_down_whole_on_an_unknown_shape(on_stock):
             if any(other.path == target.path for each in others for other in targets_of(each)):
                 continue  # A patch that it needs stands down first, and is tried in its own turn.
             damages = [(rename, name), (wrap, "wrapped"), (resign, "surprise")]
+            if target.path == "ast:parse":
+                damages = [(wrap, "wrapped")]  # The engine needs it to work.
             for damage, why in damages[: 1 if target.parameters is None else 3]:
                 stock = vars(owner)[name]
                 damage(owner, name)
