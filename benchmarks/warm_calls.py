@@ -63,7 +63,8 @@ def compare(name, sides, function=trivial, threads=1, **options):
     for _ in range(PAIRS):
         pipes = [context.Pipe() for _ in sides]
         for side, (_, theirs) in zip(sides, pipes, strict=True):
-            context.Process(target=serve_bursts, args=(theirs, side, function, options, threads)).start()
+            arguments = (theirs, side, function, options, threads)
+            context.Process(target=serve_bursts, args=arguments, daemon=True).start()
         rounds = [[burst(ours) for ours, _ in pipes] for _ in range(BURSTS)]
         ratios.append(statistics.median(second / first for first, second in rounds))
         times += [first for first, _ in rounds]
