@@ -16,10 +16,11 @@ def test_looking_at_a_busy_thread():
         while not done.is_set():
             descend(8)
 
-    done, deadline, depths = threading.Event(), time.monotonic() + (0.1 if gil.is_on() else 3), set()
+    done, depths = threading.Event(), set()
     task = Task(keep_busy)
     task.wait_until_inside("keep_busy")
-    while time.monotonic() < deadline:
+    deadline = time.monotonic() + (0.1 if gil.is_on() else 3)
+    while not depths or time.monotonic() < deadline:
         stack = frames.stack_of(task.thread.ident)
         assert not stack.is_whole or stack[-1].f_code.co_name == "_bootstrap"
         depths.add(len(stack))
