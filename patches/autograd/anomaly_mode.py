@@ -7,8 +7,10 @@ for that mutex with the GIL held. So once a second thread is at work it stays of
 from __future__ import annotations
 
 import sys
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,10 +48,42 @@ def fill_in_stack_traces(roots: list[Any]) -> None:
     if mode is None or not company.awake:
         return
     traces = {node.meta.get("seq_nr"): node.stack_trace for node in reversed(mode.tracer.graph.nodes)}
+    for node in _nodes_behind(roots):
+        if trace := traces.get(node._sequence_nr()):
+            node.metadata.setdefault("traceback_", [trace])
+
+
+def grad(outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
+    """If the backward pass fails, warn of the forward call that it was at, as anomaly detection would."""
+
+    def finish(number: int, *_: object) -> None:
+        unfinished.pop(number, None)
+
+    unfinished = {}
+    for node in _nodes_behind([each.grad_fn for each in outputs]) if company.awake else ():
+        if "traceback_" in node.metadata:
+            unfinished[node._sequence_nr()] = node
+            node.register_hook(partial(finish, node._sequence_nr()))
+    try:
+        return torch.autograd.grad(outputs, *args, **kwargs)
+    except Exception:
+        if unfinished and not torch.is_anomaly_enabled():
+            _warn_of(unfinished[max(unfinished)])  # Autograd runs the newest node first.
+        raise
+    finally:
+        unfinished.clear()  # The hooks would keep their own nodes alive.
+
+
+def _warn_of(node: Any) -> None:
+    trace = "".join(node.metadata["traceback_"])
+    with suppress(Warning):  # Under `-W error` it would hide the error itself.
+        warnings.warn(f"{node.name()} failed. The forward call that caused the error:\n{trace}", stacklevel=2)
+
+
+def _nodes_behind(roots: list[Any]) -> Iterator[Any]:
     todo, seen = list(roots), {None}
     while todo:
         if (node := todo.pop()) not in seen:
             seen.add(node)
             todo += [earlier for earlier, _ in node.next_functions]
-            if trace := traces.get(node._sequence_nr()):
-                node.metadata.setdefault("traceback_", [trace])
+            yield node

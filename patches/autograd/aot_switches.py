@@ -52,6 +52,7 @@ def apply(edits: Edits) -> None:
         wrappers.setup_stacktrace_preservation_hooks(roots)
 
     edits.redirect(wrappers.create_joint, {"setup_stacktrace_preservation_hooks": set_up_hooks})
+    edits.redirect(wrappers.create_joint, {"torch.autograd.grad": anomaly_mode.grad})
 
 
 TARGETS = [

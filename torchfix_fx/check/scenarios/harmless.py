@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import random
 import threading
+import warnings
 from typing import Any
 from unittest import mock
 
@@ -250,3 +251,22 @@ def hot_code_reads_the_state_of_its_trace() -> None:
     found = list[object]()
     torch.fx.symbolic_trace(read_often)
     expect(None not in found, f"{found.count(None)} of 100 reads missed the trace")
+
+
+@scenario()
+def failed_backward_trace_names_its_forward_call() -> None:
+    class Broken(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x.clone())
+        backward = staticmethod(lambda context, gradient: 1 / 0)
+
+    def step(x: Any) -> Any:
+        before = x.sin()
+        culprit = broken(before)
+        return culprit.cos()
+
+    broken, call = torch.compiler.allow_in_graph(lambda x: Broken.apply(x)), warm_call()
+    Task(call).result()
+    with warnings.catch_warnings(record=True) as caught, expect_error(RuntimeError, "ZeroDivisionError"):
+        torch.compile(step, backend="aot_eager")(X.clone().requires_grad_())
+    told = [str(each.message) for each in caught]
+    expect(any("BrokenBackward" in each and "culprit = " in each for each in told), f"it warned of {told}")
