@@ -59,7 +59,7 @@ def is_imported(name: str) -> bool:
     module = sys.modules.get(name)
     if module is None:
         return False
-    return name in _executed or not getattr(getattr(module, "__spec__", None), "_initializing", False)
+    return name in _executed or not _is_marked(getattr(module, "__spec__", None))
 
 
 def watch(names: "Iterable[str]") -> None:
@@ -96,12 +96,19 @@ def _tell_engine() -> None:
 
 
 class Follower:
-    """Hears when a module in one of some packages is about to run, and when it has."""
+    """Hears when a module in one of some packages is about to run, and when it has.
+
+    In between, `excuses` says whether importlib should let this thread pass without waiting for the module.
+    """
 
     def __init__(
-        self, packages: "tuple[str, ...]", start: "Callable[[str], None]", end: "Callable[[str], None]"
+        self,
+        packages: "tuple[str, ...]",
+        start: "Callable[[str], None]",
+        end: "Callable[[str], None]",
+        excuses: "Callable[[str], bool]",
     ) -> None:
-        self.packages, self.start, self.end = packages, start, end
+        self.packages, self.start, self.end, self.excuses = packages, start, end, excuses
 
 
 followers: "list[Follower]" = []
@@ -141,26 +148,35 @@ def _follow(spec: "Any") -> None:
     """importlib marks a spec while its module runs. Noticing that puts no frame of ours on the stack."""
     plain = type(spec)
     if plain not in _followed_kinds:
-        followed = type(plain.__name__, (plain,), {"__setattr__": _notice, "_plain": plain})
+        mark = property(_must_be_awaited, _notice)
+        followed = type(plain.__name__, (plain,), {"_initializing": mark, "_plain": plain})
         _followed_kinds[plain] = _followed_kinds[followed] = followed
     spec.__class__ = _followed_kinds[plain]
 
 
-def _notice(spec: "Any", attribute: str, value: object) -> None:
-    if attribute == "_initializing" and value:
+def _is_marked(spec: "Any") -> bool:
+    return bool(getattr(spec, "__dict__", {}).get("_initializing"))
+
+
+def _must_be_awaited(spec: "Any") -> bool:
+    return _is_marked(spec) and not any(follower.excuses(spec.name) for follower in _followers_of(spec.name))
+
+
+def _notice(spec: "Any", running: bool) -> None:
+    if running:
         if type(spec.loader) is _ByHandLoader:
             spec.loader.step_aside(spec.loader.module)
         for follower in _followers_of(spec.name):
             follower.start(spec.name)
-    elif attribute == "_initializing":
-        spec.__class__ = spec._plain
-        try:
-            _finished(spec.name)
-        finally:
-            spec._initializing = False
-            for follower in _followers_of(spec.name):
-                follower.end(spec.name)
-    object.__setattr__(spec, attribute, value)
+        vars(spec)["_initializing"] = True
+        return
+    spec.__class__ = spec._plain
+    try:
+        _finished(spec.name)
+    finally:
+        spec._initializing = False
+        for follower in _followers_of(spec.name):
+            follower.end(spec.name)
 
 
 class _ByHandLoader:

@@ -9,12 +9,14 @@ Remove: when the packages no longer form a cycle.
 One thread at a time runs the modules of those packages, so they run in the order that one thread gives. A
 waiter may hold the lock of the very module that the other needs next. Then it runs that module for the other,
 which stands still meanwhile and lends it the module locks that it holds. So this wait is never part of a cycle.
+Python locks a submodule before it turns to the parent, so a thread that waits for the parent lends that lock too.
 No function of importlib is replaced.
 """
 
 from __future__ import annotations
 
 import sys
+from importlib.machinery import PathFinder
 from typing import Any
 
 from torchfix_fx import hook
@@ -30,6 +32,7 @@ PACKAGES = tuple(
 EFFECTS = [
     "Makes a thread wait to import from Dynamo, Inductor and the like while another thread does.",
     "Lends a blocked importer's module locks to the thread that it waits for.",
+    "Has the importer of a submodule wait here for a half-run parent, and not in importlib.",
 ]
 
 _lock = forks.new_lock()
@@ -60,10 +63,9 @@ def _start(name: str) -> None:
         with _lock:
             importers = set(_running.values())
             blocked = [] if me in importers else list(filter(_waits_for_me, importers))
-            if blocked:
-                _borrow_locks(name, blocked)
-            elif importers and me not in importers:
+            if importers and me not in importers and not blocked:
                 return False
+            _borrow_locks(name, blocked)
             _running[name] = me
             return True
 
@@ -72,12 +74,38 @@ def _start(name: str) -> None:
         _running[name] = me
 
 
+def _module_locks() -> list[Any]:
+    locks = (reference() for reference in sys.modules[MODULE]._module_locks.copy().values())
+    return [lock for lock in locks if lock is not None]
+
+
+def _is_taken_early(lock: Any) -> bool:
+    """Whether the lock's holder has yet to start on its module, which is one of ours."""
+    return lock.name.startswith(PACKAGES) and lock.name not in sys.modules
+
+
 def _borrow_locks(name: str, lenders: list[int]) -> None:
     """Otherwise Python would report a deadlock where one thread simply gets a half-run module."""
-    locks = [reference() for reference in sys.modules[MODULE]._module_locks.copy().values()]
-    _borrowed[name] = [(lock, lock.owner) for lock in locks if lock is not None and lock.owner in lenders]
-    for lock, _ in _borrowed[name]:
-        lock.owner = hook.thread_id()
+    me = hook.thread_id()
+    loans = _borrowed[name] = []
+    for lock in _module_locks():
+        owner = lock.owner
+        if owner in lenders or (owner != me and _is_taken_early(lock) and _waits_for_me(owner)):
+            loans.append((lock, owner))
+    for lock, _ in loans:
+        lock.owner = me
+
+
+def _wants_a_submodule_of(name: str) -> bool:
+    """Newer Pythons would block such a thread on the parent, perhaps too late for a loan. It waits in `_start`."""
+    me = hook.thread_id()
+    if _running.get(name, me) == me:
+        return False
+    mine = [lock.name for lock in _module_locks() if lock.owner == me and _is_taken_early(lock)]
+    children = [each for each in mine if each.rpartition(".")[0] == name]
+    # One that has no file may be an alias that the parent has yet to make.
+    folders = getattr(sys.modules.get(name), "__dict__", {}).get("__path__", [])
+    return any(PathFinder.find_spec(child, folders) for child in children)
 
 
 def _end(name: str) -> None:
@@ -95,7 +123,7 @@ def _forget_lost_threads() -> None:
 
 def apply(edits: Edits) -> None:
     edits.register(forks.after_fork, _forget_lost_threads)
-    edits.register(hook.followers, hook.Follower(PACKAGES, _start, _end))
+    edits.register(hook.followers, hook.Follower(PACKAGES, _start, _end, _wants_a_submodule_of))
 
 
 TARGETS = [Target(f"{MODULE}:_blocking_on"), Target(f"{MODULE}:_module_locks")]

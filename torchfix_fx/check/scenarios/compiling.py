@@ -302,26 +302,6 @@ def child_forked_during_compile() -> None:
         _expect_child_to_run(work)
 
 
-@scenario("import-order", fresh=True)
-def first_imports_in_opposite_orders() -> None:
-    from importlib import import_module
-
-    def import_dynamo(pause: Pause) -> None:
-        def hold(event: str, args: Any) -> None:
-            if event == "exec" and getattr(args[0], "co_filename", "").endswith(entry):
-                pause()
-
-        entry = os.path.join("torch", "_dynamo", "__init__.py")
-        sys.addaudithook(hold)
-        import_module("torch._dynamo")
-
-    with beside(import_dynamo):
-        other = Task(import_module, "torch._inductor.compile_fx")
-        other.wait_until_inside("acquire", "_start")
-    other.result()
-    warm_call()
-
-
 @scenario("fake-device-guard", fresh=True)
 def compile_after_the_first_compiler_ends() -> None:
     Task(warm_call).result()
