@@ -10,6 +10,7 @@ from pathlib import Path
 
 import dropped_names
 import pytest
+import sympy.core.random
 import torch
 import torch._dynamo.test_case
 import torch._inductor.compile_fx
@@ -83,6 +84,7 @@ def run(job):
 
 def main():
     sys.path.remove(os.path.dirname(__file__))
+    sympy.core.random.seed(0)  # It checks facts in a shuffled order, and so runs other frames each time.
     dropped_names.fill_in()
     torch.compile(lambda x: x.sin(), backend="aot_eager")(torch.ones(1))  # Its imports serve every fork.
     gc.freeze()  # Many tests collect garbage, which would walk all of torch each time.
