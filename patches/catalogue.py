@@ -47,6 +47,7 @@ PATCHES = [
     # On 2.13 the shared is_compiling() is what hides a compile's FX flag from other threads.
     _patch("compiling-flags", "dynamo", DYNAMO, "fx-tracing-flag", OWN_BACKWARD, until="2.16"),
     _patch("call-flags", "dynamo", DYNAMO, OWN_BACKWARD, since="2.9"),
+    _patch("skip-rules", "dynamo", DYNAMO, since="2.11"),
     _patch("compile-metrics", "dynamo", DYNAMO, since="2.6", until="2.11"),
     Patch("seed-watch", "dynamo", "torch"),
     _patch("unseeded-streams", "dynamo", DYNAMO, "seed-watch"),

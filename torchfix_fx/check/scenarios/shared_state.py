@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchfix_fx.check.harness import Pause, Task, beside, expect, expect_close, needs, scenario
+from torchfix_fx.check.harness import Backend, Pause, Task, beside, expect, expect_close, needs, scenario
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import X
 
@@ -121,3 +121,31 @@ def source_is_read_on_two_threads() -> None:
         other = torch._sources.parse_def(expect)
         names = [each.ast.body[0].name for each in (finish(), other)]
     expect(names == ["scenario", "expect"], f"read {names}")
+
+
+@scenario("skip-rules")
+def skipped_frames_stay_skipped() -> None:
+    class Scale(torch.nn.Module):
+        def forward(self, x: Any) -> Any:
+            return x * 2
+
+    def choose(x: Any) -> Any:
+        return torch.cond(x.abs().sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+
+    def compile_a_cond(pause: Pause) -> None:
+        """Dynamo sets its skip rules aside while it flattens what a branch returns."""
+        with activities.pausing_at(pause, lambda frame: rules._force_inline_flag):
+            expect_close(torch.compile(choose, backend="eager")(X), X.sin())
+
+    torch.compiler.reset()
+    rules = torch._dynamo.trace_rules
+    needs(hasattr(rules, "_force_inline"), "way to set the skip rules aside")
+    backend = Backend()
+    model = torch.compile(Scale(), backend=backend)
+    with beside(compile_a_cond):
+        first_call = Task(model, X)
+        first_call.wait_until_inside("__call__")
+    expect_close(first_call.result(), X * 2)
+    torch.compile(Scale(), backend="eager")(X)  # This passes through the same frames of nn.Module.
+    expect_close(model(X), X * 2)
+    backend.expect(compiles=1, runs=2)
