@@ -32,11 +32,17 @@ def reasons():
     return found
 
 
-def reason_for(write, known):
+def reason_for(write, known, tracer):
+    is_locked = write.under_compile_lock and write.state not in tracer.used_unlocked
     fitting = (reason for pattern, reason in known.items() if fnmatchcase(write.state, pattern))
-    return next(
-        (each for each in fitting if write.under_compile_lock or not each.startswith(UNDER_THE_LOCK)), None
-    )
+    return next((each for each in fitting if is_locked or not each.startswith(UNDER_THE_LOCK)), None)
+
+
+def locking_of(writes, tracer):
+    if not all(each.under_compile_lock for each in writes):
+        return "unlocked"
+    reader = tracer.used_unlocked.get(writes[0].state)
+    return f"under the compile lock, but used without it in {reader}" if reader else "under the compile lock"
 
 
 def print_unreached(tracer):
@@ -62,11 +68,11 @@ def main():
         tracer.run(table[name].run)
     by_state = defaultdict(list)
     for write in sorted(tracer.writes):
-        by_state[write.state, reason_for(write, known)].append(write)
+        by_state[write.state, reason_for(write, known, tracer)].append(write)
     for (state, reason), writes in by_state.items():
         if reason is None or options.all:
-            lock = "under the compile lock" if all(each.under_compile_lock for each in writes) else "unlocked"
-            print(f"{'known' if reason else 'NEW'}  {state}  {writes[0].place}  {reason or lock}")
+            remark = reason or locking_of(writes, tracer)
+            print(f"{'known' if reason else 'NEW'}  {state}  {writes[0].place}  {remark}")
     if options.unreached:
         print_unreached(tracer)
     new = sum(reason is None for _, reason in by_state)

@@ -1,6 +1,7 @@
 """Follows an operation line by line, and records the scanned writes that land on shared objects.
 
 An object is shared if a global leads to it, or if it was there before the operation began.
+It also records the globals that functions use without the compile lock.
 """
 
 import dis
@@ -61,9 +62,28 @@ def _label(holder):
     return f"{named.__module__}:{named.__qualname__}."
 
 
+def _place(frame):
+    return f"{frame.f_code.co_filename.removeprefix(FOLLOWED[0])}:{frame.f_lineno}"
+
+
+def _state_used(frame):
+    """The globals in a function's code, and their attributes, named as for a write."""
+    holder = _UNKNOWN
+    for step in dis.get_instructions(frame.f_code):
+        if step.opname == "LOAD_GLOBAL":
+            yield f"{frame.f_globals.get('__name__')}:{step.argval}"
+            holder = frame.f_globals.get(step.argval, _UNKNOWN)
+        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and holder is not _UNKNOWN:
+            yield _label(holder) + step.argval
+            holder = inspect.getattr_static(holder, step.argval, _UNKNOWN)
+        elif step.opname != "EXTENDED_ARG":
+            holder = _UNKNOWN
+
+
 class Tracer:
     def __init__(self):
         self.writes, self.lines_run = set(), set()
+        self.used_unlocked, self._run_unlocked = {}, set()  # The first has a place for each piece of state.
         self._older, self._codes, self._importing = {}, {}, 0
         for function in functions_in(sys.modules[__name__]):
             for code in code_tree(function.__code__):
@@ -92,6 +112,8 @@ class Tracer:
             return None
         if id(code) not in self._codes:
             self._without_dynamo(self._study, code)
+        if event == "call" and id(code) not in self._run_unlocked:
+            self._without_dynamo(self._record_uses, frame)
         _, sites, globals_used = self._codes[id(code)]
         if event == "line" and frame.f_lineno in sites:
             self.lines_run.add((code.co_filename, frame.f_lineno))
@@ -113,6 +135,12 @@ class Tracer:
         steps = dis.get_instructions(code) if sites else ()
         self._codes[id(code)] = (code, sites, {each.argval for each in steps if "_GLOBAL" in each.opname})
 
+    def _record_uses(self, frame):
+        if not threads.is_compiling_here():
+            self._run_unlocked.add(id(frame.f_code))
+            for state in _state_used(frame):
+                self.used_unlocked.setdefault(state, _place(frame))
+
     def _record(self, frame, site, globals_used):
         is_global = site.owner[0] not in frame.f_locals
         if is_global and site.owner[0] not in globals_used:  # A patch has pointed the name elsewhere.
@@ -122,8 +150,7 @@ class Tracer:
             while frame.f_globals.get("__name__") in ON_BEHALF:
                 frame = frame.f_back
                 state = state.partition(" by ")[0] + f" by {frame.f_globals.get('__name__')}"
-            place = f"{frame.f_code.co_filename.removeprefix(FOLLOWED[0])}:{frame.f_lineno}"
-            self.writes.add(Write(state, place, threads.is_compiling_here()))
+            self.writes.add(Write(state, _place(frame), threads.is_compiling_here()))
 
     def _state_written(self, frame, site, is_global):
         module = frame.f_globals.get("__name__")
