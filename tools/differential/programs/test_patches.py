@@ -425,3 +425,13 @@ def test_strict_export_of_a_module_with_its_own_call_impl():
             return self.forward(x) + 100
 
     return torch.export.export(Shifting(torch.abs), (X,), strict=True).module()(X)
+
+
+@observing
+def test_skip_rules_set_aside_and_put_back():
+    rules = torch._dynamo.trace_rules
+    seen = [rules.check(torch.nn.Module._wrapped_call_impl)]
+    with getattr(rules, "_force_inline", contextlib.nullcontext)():
+        seen.append(rules.check(torch.nn.Module._wrapped_call_impl))
+    seen.append(rules.check(torch.nn.Module._wrapped_call_impl))
+    return seen
