@@ -43,7 +43,16 @@ def compare(runs, file, mode):
         (lost if description.startswith("verdict") else different).append(
             f"{file.name}::{test}: {description}"
         )
-    return Outcome(len(passing), lost, different, len(suspects) - len(lost) - len(different))
+    noisy = len(suspects) - len(lost) - len(different)
+    return Outcome(len(passing), lost, different + broken_programs(file, stock), noisy)
+
+
+def broken_programs(file, stock):
+    """These programs are written to pass, and one that fails on stock torch would be compared with nothing."""
+    if file.name != "programs/test_patches.py":
+        return []
+    broken = [record for record in stock.values() if record["verdict"] in ("failed", "crashed")]
+    return [f"{file.name}::{each['test']}: fails on stock torch; {each.get('error', '')}" for each in broken]
 
 
 def confirm(runs, file, mode, suspects):

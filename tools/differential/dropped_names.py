@@ -50,3 +50,10 @@ def fill_in_overloads(tests):
         operator = getattr(torch.ops.aten, name)
         if not hasattr(operator, overload):
             setattr(operator, overload, torch.ops.aten.linear.default)
+
+
+def fit_guard_hook():
+    """Later releases pass their testing hook a third argument, which the hook of `test_repros.py` doesn't take."""
+    helpers = importlib.import_module("dynamo.utils")
+    install = helpers.install_guard_manager_testing_hook
+    helpers.install_guard_manager_testing_hook = lambda hook: install(lambda *arguments: hook(*arguments[:2]))

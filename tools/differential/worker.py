@@ -56,6 +56,8 @@ def run_file(job, scratch):
     sys.path[:0] = [os.path.dirname(job["path"]), job["tests"]]
     if Path(job["path"]).parent.name == "export":
         dropped_names.fill_in_overloads(job["tests"])
+    if Path(job["path"]).name in ("test_repros.py", "test_dynamic_shapes.py"):
+        dropped_names.fit_guard_hook()
     if not job["inductor"]:
         bypass_inductor()
     if job["watch"]:

@@ -153,9 +153,11 @@ def test_guards_notice_changes():
     for change in ({"quiet": changed}, {"sqrt": math.exp}, {"max": min}):
         with mock.patch.dict(globals(), change):
             seen.append(compiled(X))
-    with mock.patch.object(quiet, "__code__", changed.__code__):
-        seen.append(compiled(X))
-    return seen
+    original, quiet.__code__ = quiet.__code__, changed.__code__  # A mock would try to delete it.
+    try:
+        return [*seen, compiled(X)]
+    finally:
+        quiet.__code__ = original
 
 
 PATCHED_CALLS = {
@@ -270,13 +272,10 @@ def test_setting_errors_and_saved_forms():
         with block:
             return "entered"
 
-    with config.patch(repro_after="aot"):
-        inside = (
-            pickle.loads(config.save_config())["repro_after"],
-            "repro_after = 'aot'" in config.codegen_config(),
-        )
+    with config.patch(verbose=True):
+        inside = pickle.loads(config.save_config())["verbose"], "verbose = True" in config.codegen_config()
     errors = [outcome(enter, config.patch(nonsense=1)), outcome(setattr, config, "nonsense", 1)]
-    return inside, errors, config.repro_after, "repro_after" in config.codegen_config()
+    return inside, errors, config.verbose, "verbose = True" in config.codegen_config()
 
 
 @observing
@@ -362,6 +361,7 @@ def test_signatures_and_sources_of_what_is_patched():
     ]
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @observing
 def test_script_finds_its_callers_locals():
     def helper(x):
