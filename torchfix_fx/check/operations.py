@@ -25,7 +25,7 @@ from torchfix_fx.check.scenarios.activities import Pausing
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
 # How often an operation is drawn. The slow ones would otherwise leave no time for the rest.
-OFTEN, SOMETIMES, SELDOM, RARELY = 100, 30, 6, 1
+OFTEN, SOMETIMES, SELDOM, RARELY = 100, 30, 6, 2
 SHARED_SECONDS = 1.0  # For this long, threads get the same object to make the first call to.
 
 
@@ -158,7 +158,8 @@ def _exporting(net: Net) -> Operations:
         "export": Operation(SOMETIMES, lambda: describe(exported(net))),
         "export cond": Operation(SELDOM, lambda: describe(exported(Branching()))),
         "export strict": Operation(SELDOM, lambda: describe(exported(net, strict=True))),
-        "run_decompositions": Operation(SELDOM, lambda: describe(exported(net).run_decompositions())),
+        # However small the model, it goes through all of torch's operators, and takes as long as 15 exports.
+        "run_decompositions": Operation(RARELY, lambda: describe(exported(net).run_decompositions())),
         "export save and load": Operation(SELDOM, save_and_load),
     }
 
