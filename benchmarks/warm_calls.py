@@ -5,6 +5,7 @@ machine. One has the patches reverted. The figure is the median ratio of neighbo
 of forks. The first row compares stock with stock, and so shows the noise.
 """
 
+import math
 import multiprocessing
 import os
 import statistics
@@ -17,7 +18,7 @@ import torch
 
 import torchfix_fx
 
-PAIRS, BURSTS, CALLS = 21, 15, 400
+PAIRS, BURSTS, CALLS = 61, 11, 200
 X, LAYERS = (
     torch.ones(4, 16),
     torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU(), torch.nn.Linear(16, 16)),
@@ -58,6 +59,12 @@ def burst(pipe):
     return pipe.recv()
 
 
+def median_interval(values):
+    """The 95% interval: of n values, n/2 lie below the true median, give or take the square root of n."""
+    ordered, middle, reach = sorted(values), len(values) // 2, math.ceil(math.sqrt(len(values)))
+    return ordered[middle - reach], ordered[middle + reach]
+
+
 def compare(name, sides, function=trivial, threads=1, **options):
     context, ratios, times = multiprocessing.get_context("fork"), [], []
     for _ in range(PAIRS):
@@ -70,8 +77,10 @@ def compare(name, sides, function=trivial, threads=1, **options):
         times += [first for first, _ in rounds]
         for ours, _ in pipes:
             ours.send(False)
-    spread = f"{min(ratios):.3f} to {max(ratios):.3f}"
-    cells = f"{statistics.median(times) * 1e6:.1f} | {statistics.median(ratios):.3f} | {spread}"
+    low, high = median_interval(ratios)
+    cells = (
+        f"{statistics.median(times) * 1e6:.1f} | {statistics.median(ratios):.3f} | {low:.3f} to {high:.3f}"
+    )
     print(f"| {name} | {sides[1]} over {sides[0]} | {cells} |", flush=True)
 
 
@@ -79,7 +88,7 @@ def main():
     torch.set_num_threads(1)
     torch.compile(lambda x: x.sin(), backend="aot_eager")(X)
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}\n")
-    print("| call | sides | µs | ratio | by pair |\n|---|---|---|---|---|")
+    print("| call | sides | µs | ratio | 95% interval |\n|---|---|---|---|---|")
     compare("`x + 1`", ("stock", "stock"))
     compare("`x + 1`", ("stock", "patched"))
     compare("`x + 1`, 8 threads", ("stock", "patched"), threads=8)
