@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from torchfix_fx.errors import PatchError
     from torchfix_fx.flex import compiled_flex_attention
 
-__version__ = "0.2.1"
+__version__ = "0.2.2"
 __all__ = ["PatchError", "apply", "compiled_flex_attention", "report", "revert", "status", "watch"]
 _LOADED_ON_USE = {"PatchError": "errors", "compiled_flex_attention": "flex"}
 

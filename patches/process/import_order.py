@@ -10,7 +10,9 @@ One thread at a time runs the modules of those packages, so they run in the orde
 waiter may hold the lock of the very module that the other needs next. Then it runs that module for the other,
 which stands still meanwhile and lends it the module locks that it holds. So this wait is never part of a cycle.
 Python locks a submodule before it turns to the parent, so a thread that waits for the parent lends that lock too.
-No function of importlib is replaced.
+Python 3.15 locks the parents first, and keeps them locked once they have run, so that a thread which needs only
+a parent seems to need the submodule. For those packages it is made to lock as Python 3.14 does. On earlier Pythons,
+no function of importlib is replaced.
 """
 
 from __future__ import annotations
@@ -121,7 +123,17 @@ def _forget_lost_threads() -> None:
             del _running[name]
 
 
+def _lock_no_parents(edits: Edits, bootstrap: Any) -> None:
+    stock_chain = bootstrap._get_module_chain
+
+    @edits.replace(bootstrap, "_get_module_chain")
+    def modules_to_lock(name: str) -> Any:
+        return [name] if name.startswith(PACKAGES) else stock_chain(name)
+
+
 def apply(edits: Edits) -> None:
+    if hasattr(sys.modules[MODULE], "_get_module_chain"):  # From Python 3.15.
+        _lock_no_parents(edits, sys.modules[MODULE])
     edits.register(forks.after_fork, _forget_lost_threads)
     edits.register(hook.followers, hook.Follower(PACKAGES, _start, _end, _wants_a_submodule_of))
 
