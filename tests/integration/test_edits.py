@@ -64,4 +64,5 @@ for step in (bool, work):
 def test_no_change_is_unlisted(python):
     unlisted = set(python(COMPARISON, TORCHFIX_FX_DISABLE="1").stdout.split())
     unlisted.discard("torch._subclasses.fake_tensor:op_implementations_checks")  # It is fake_impls' own list.
+    unlisted.discard("_frozen_importlib:_get_module_chain")  # Listed as importlib._bootstrap, its other name.
     assert unlisted == {"sys:meta_path"}  # That is among the package's own effects.
