@@ -1,103 +1,131 @@
 """Every patch, in the order of applying. Where two surround one function, the earlier is the outer.
 
-A patch's code is in SUBJECT/NAME.py. It is loaded only if the patch is wanted, once `loads_after` is imported.
+A patch's code is in SUBJECT/NAME.py, or is a row of a `table`. It is loaded only if the patch is wanted, once the
+module `after` has been imported. editing/declaration.py explains the other fields.
 """
 
-from typing import Any
+import sys
 
 from torchfix_fx.editing.declaration import Patch, Range
+from torchfix_fx.isolation import gil
 
 DYNAMO, AOT, EXPORT = "torch._dynamo", "torch._functorch.aot_autograd", "torch.export._trace"
-SERDE = "torch._export.serde.serialize"
+SERDE, GLOBALS = "torch._export.serde.serialize", "thread_globals"
 # What patches commonly need.
-UNSEEN = "unseen-by-dynamo"
 OWN_BACKWARD = "autograd-thread"  # For per-thread state that a backward pass has to see.
-COMPANY = "second-thread"  # For staying dormant while one thread works alone.
-ORIGINALS = "dynamo-sees-originals"  # For stand-ins.
-
-
-def _patch(name: str, subject: str, loads_after: str, *requires: str, later: str = "", **rest: Any) -> Patch:
-    """A patch whose changes compiled code could reach, as nearly all are. It needs UNSEEN."""
-    completed_by = (UNSEEN, later) if later else (UNSEEN,)
-    return Patch(name, subject, loads_after, requires=requires, completed_by=completed_by, **rest)
-
+SECOND_THREAD = "second-thread"  # For staying dormant while one thread works alone.
+HELPERS = "helpers"  # For a block, or the hold of a lock, that has to reach the threads it starts.
+UNSEEN = ("unseen-by-dynamo",)  # For any change that compiled code could reach.
+DISPATCHERS = (*UNSEEN, "dynamo-sees-originals")  # For overriding functions.
 
 # fmt: off
 PATCHES = [
-    # The name, the subject, the module that it is loaded after, and the patches that it requires.
-    Patch("import-order", "process", "torch"),
-    Patch("unseen-by-dynamo", "dynamo", DYNAMO),
-    _patch("second-thread", "dynamo", DYNAMO),
-    _patch("dynamo-sees-originals", "dynamo", DYNAMO),
-    _patch("autograd-thread", "autograd", "torch"),
-    _patch("fx-tracing-flag", "fx", "torch", OWN_BACKWARD, until="2.14"),
-    _patch("fx-hooks", "fx", "torch", OWN_BACKWARD, later=ORIGINALS),
-    _patch("fx-constant-names", "fx", "torch"),
-    _patch("graph-code", "fx", "torch"),
-    _patch("graph-unpickling", "fx", "torch"),
-    _patch("make-fx-state", "fx", "torch", OWN_BACKWARD),
-    _patch("node-metadata", "fx", "torch", OWN_BACKWARD),
-    _patch("dispatch-state", "fx", "torch", OWN_BACKWARD),
-    _patch("dispatch-cache", "fx", "torch"),
-    _patch("operator-lookup", "fx", DYNAMO),
-    _patch("graph-module-state", "fx", DYNAMO, OWN_BACKWARD),
-    _patch("config-patch", "config", "torch", OWN_BACKWARD, later="config-in-pools", until="2.12"),
-    _patch("config-in-pools", "config", "torch._inductor.async_compile", "config-patch", until="2.12"),
-    _patch("config-from-main", "config", "torch", since="2.12"),
+    Patch("import-order", "process", after="torch"),
+    Patch("unseen-by-dynamo", "dynamo", after=DYNAMO),
+    Patch("helpers", "threads", after="torch", completed_by=[*UNSEEN, "helpers-in-thread-pool"]),
+    Patch("helpers-in-thread-pool", "threads", after="multiprocessing.pool", requires=[HELPERS]),
+    Patch("mock-patch", "threads", after="unittest.mock"),
+    Patch("second-thread", "dynamo", after=DYNAMO, completed_by=UNSEEN),
+    Patch("dynamo-sees-originals", "dynamo", after=DYNAMO, completed_by=UNSEEN),
+    Patch("autograd-thread", "autograd", after="torch", completed_by=UNSEEN),
+    Patch("fx-tracing-flag", "fx", after="torch", until="2.14", table=GLOBALS,
+          requires=[OWN_BACKWARD], completed_by=UNSEEN),
+    Patch("fx-hooks", "fx", after="torch", requires=[OWN_BACKWARD, HELPERS], completed_by=DISPATCHERS),
+    Patch("fx-constant-names", "fx", after="torch", completed_by=UNSEEN),
+    Patch("graph-code", "fx", after="torch", completed_by=UNSEEN),
+    Patch("graph-unpickling", "fx", after="torch", completed_by=UNSEEN),
+    Patch("make-fx-state", "fx", after="torch", table=GLOBALS, requires=[OWN_BACKWARD], completed_by=UNSEEN),
+    Patch("node-metadata", "fx", after="torch", requires=[OWN_BACKWARD, HELPERS], completed_by=UNSEEN),
+    Patch("dispatch-state", "fx", after="torch", table=GLOBALS, requires=[OWN_BACKWARD], completed_by=UNSEEN),
+    Patch("dispatch-cache", "fx", after="torch", completed_by=UNSEEN),
+    Patch("operator-lookup", "fx", after=DYNAMO, completed_by=UNSEEN),
+    Patch("graph-module-state", "fx", after=DYNAMO, table=GLOBALS, requires=[OWN_BACKWARD], completed_by=UNSEEN),
+    Patch("config-patch", "config", after="torch", until="2.12",
+          requires=[OWN_BACKWARD, HELPERS], completed_by=[*UNSEEN, "config-in-pools"]),
+    Patch("config-in-pools", "config", after="torch._inductor.async_compile", until="2.12",
+          requires=["config-patch"], completed_by=UNSEEN),
+    Patch("config-from-main", "config", after="torch", since="2.12",
+          completed_by=[*UNSEEN, "config-in-dynamo", "config-in-export"]),
+    Patch("config-in-dynamo", "config", after=DYNAMO, since="2.12", table="config.temporary_settings",
+          requires=["config-from-main"]),
+    Patch("config-in-export", "config", after=EXPORT, since="2.12", table="config.temporary_settings",
+          requires=["config-from-main"]),
     # On 2.13 the shared is_compiling() is what hides a compile's FX flag from other threads.
-    _patch("compiling-flags", "dynamo", DYNAMO, "fx-tracing-flag", OWN_BACKWARD, until="2.16"),
-    _patch("call-flags", "dynamo", DYNAMO, OWN_BACKWARD, since="2.9"),
-    _patch("skip-rules", "dynamo", DYNAMO, since="2.11"),
-    _patch("compile-metrics", "dynamo", DYNAMO, since="2.6", until="2.11"),
-    Patch("seed-watch", "dynamo", "torch"),
-    _patch("unseeded-streams", "dynamo", DYNAMO, "seed-watch"),
-    _patch("random-streams", "dynamo", DYNAMO, "unseeded-streams", opt_in=True),
-    _patch("fullgraph-count", "dynamo", DYNAMO, COMPANY, since="2.11", until="2.15"),
-    _patch("compile-once", "dynamo", DYNAMO, COMPANY),
-    _patch("safe-reset", "dynamo", DYNAMO, COMPANY, "compile-once", since="2.7", until="2.16",
-           fault=Range("2.5", "2.16")),
-    _patch("reset-backends", "dynamo", DYNAMO, COMPANY),
-    _patch("global-settings", "dynamo", DYNAMO, COMPANY),
-    Patch("inductor-first-use", "dynamo", "torch._inductor.pattern_matcher"),
-    _patch("inductor-lowering", "dynamo", "torch._inductor.graph"),
-    _patch("aot-switches", "autograd", AOT, ORIGINALS, COMPANY),
-    _patch("external-objects", "autograd", AOT, since="2.10"),
-    _patch("backward-once", "autograd", AOT, OWN_BACKWARD, COMPANY),
-    _patch("export-state", "export", EXPORT, OWN_BACKWARD),
-    _patch("buffer-hooks", "export", EXPORT),
-    _patch("export-builtins", "export", "torch._export.non_strict_utils", ORIGINALS, since="2.8"),
-    _patch("export-load", "export", SERDE),
-    _patch("export-save", "export", SERDE),
-    _patch("export-compile-lock", "export", DYNAMO, since="2.9"),
-    _patch("export-own-code", "export", DYNAMO, COMPANY, "compile-once", until="2.10"),
-    _patch("export-keeps-caches", "export", "torch._dynamo.functional_export", COMPANY, "compile-once", since="2.10"),
-    _patch("operator-kernels", "export", AOT, OWN_BACKWARD),
-    _patch("torchscript-turns", "export", "torch"),
-    _patch("onnx-torchscript", "export", "torch.onnx", "torchscript-turns"),
-    _patch("onnx-flag", "export", "torch.onnx._internal.exporter._flags", since="2.8"),
-    _patch("onnx-translation", "export", "torch.onnx._internal.exporter._core"),
-    Patch("fork-child", "process", DYNAMO),
-    _patch("switch-interval", "process", DYNAMO, COMPANY),
-    _patch("source-parsing", "process", "torch"),
-    _patch("frame-evaluator", "process", DYNAMO),
-    _patch("fake-device-guard", "cuda", "torch", since="2.10", until="2.12"),
+    Patch("compiling-flags", "dynamo", after=DYNAMO, until="2.16", table=GLOBALS,
+          requires=["fx-tracing-flag", OWN_BACKWARD], completed_by=UNSEEN),
+    Patch("call-flags", "dynamo", after=DYNAMO, since="2.9", requires=[OWN_BACKWARD, HELPERS], completed_by=UNSEEN),
+    Patch("skip-rules", "dynamo", after=DYNAMO, since="2.11", table=GLOBALS, completed_by=UNSEEN),
+    Patch("compile-metrics", "dynamo", after=DYNAMO, since="2.6", until="2.11", table=GLOBALS, completed_by=UNSEEN),
+    Patch("export-compile-lock", "export", after=DYNAMO, since="2.9", requires=[HELPERS], completed_by=UNSEEN),
+    Patch("seed-watch", "dynamo", after="torch", completed_by=UNSEEN),
+    Patch("unseeded-streams", "dynamo", after=DYNAMO, requires=["seed-watch"], completed_by=UNSEEN),
+    Patch("own-streams", "streams", after="torch", opt_in=True, requires=[OWN_BACKWARD],
+          completed_by=[*UNSEEN, "streams-in-checkpoints", "streams-in-inductor"]),
+    Patch("streams-in-checkpoints", "streams", after="torch.utils.checkpoint", opt_in=True, requires=["own-streams"]),
+    Patch("streams-in-inductor", "streams", after="torch._inductor.inductor_prims", since="2.12", opt_in=True,
+          requires=["own-streams"]),
+    Patch("thread-streams", "streams", after="torch", opt_in=True, requires=["own-streams"]),
+    Patch("random-streams", "dynamo", after=DYNAMO, opt_in=True, requires=["unseeded-streams", "own-streams"],
+          completed_by=UNSEEN),
+    Patch("fullgraph-count", "dynamo", after=DYNAMO, since="2.11", until="2.15",
+          requires=[SECOND_THREAD], completed_by=UNSEEN),
+    Patch("compile-once", "dynamo", after=DYNAMO, requires=[SECOND_THREAD], completed_by=UNSEEN),
+    Patch("safe-reset", "dynamo", after=DYNAMO, since="2.7", until="2.16", fault=Range("2.5", "2.16"),
+          requires=[SECOND_THREAD, "compile-once"], completed_by=UNSEEN),
+    Patch("reset-backends", "dynamo", after=DYNAMO, requires=[SECOND_THREAD], completed_by=UNSEEN),
+    Patch("global-settings", "dynamo", after=DYNAMO, requires=[SECOND_THREAD], completed_by=UNSEEN),
+    Patch("inductor-first-use", "dynamo", after="torch._inductor.pattern_matcher"),
+    Patch("inductor-lowering", "dynamo", after="torch._inductor.graph", completed_by=UNSEEN),
+    Patch("aot-switches", "autograd", after=AOT, requires=["dynamo-sees-originals", SECOND_THREAD],
+          completed_by=UNSEEN),
+    Patch("external-objects", "autograd", after=AOT, since="2.10", requires=[HELPERS], completed_by=UNSEEN),
+    Patch("backward-once", "autograd", after=AOT, requires=[OWN_BACKWARD, SECOND_THREAD, HELPERS],
+          completed_by=UNSEEN),
+    Patch("export-state", "export", after=EXPORT, requires=[OWN_BACKWARD], completed_by=UNSEEN),
+    Patch("buffer-hooks", "export", after=EXPORT, completed_by=UNSEEN),
+    Patch("export-builtins", "export", after="torch._export.non_strict_utils", since="2.8",
+          requires=["dynamo-sees-originals", HELPERS], completed_by=UNSEEN),
+    Patch("export-load", "export", after=SERDE, table=GLOBALS, completed_by=UNSEEN),
+    Patch("export-save", "export", after=SERDE, completed_by=UNSEEN),
+    Patch("export-own-code", "export", after=DYNAMO, until="2.10",
+          requires=[SECOND_THREAD, "compile-once"], completed_by=UNSEEN),
+    Patch("export-keeps-caches", "export", after="torch._dynamo.functional_export", since="2.10",
+          requires=[SECOND_THREAD, "compile-once", HELPERS], completed_by=UNSEEN),
+    Patch("operator-kernels", "export", after=AOT, requires=[OWN_BACKWARD], completed_by=UNSEEN),
+    Patch("torchscript-turns", "export", after="torch", requires=[HELPERS], completed_by=UNSEEN),
+    Patch("onnx-torchscript", "export", after="torch.onnx", requires=["torchscript-turns"], completed_by=UNSEEN),
+    Patch("onnx-flag", "export", after="torch.onnx._internal.exporter._flags", since="2.8", table=GLOBALS,
+          completed_by=UNSEEN),
+    Patch("onnx-translation", "export", after="torch.onnx._internal.exporter._core", completed_by=UNSEEN),
+    Patch("fork-child", "process", after=DYNAMO),
+    Patch("switch-interval", "process", after=DYNAMO, requires=[SECOND_THREAD], completed_by=UNSEEN),
+    Patch("source-parsing", "process", after="torch", completed_by=UNSEEN,
+          python=lambda: (3, 11) <= sys.version_info < (3, 11, 8)),
+    Patch("frame-evaluator", "process", after=DYNAMO, python=lambda: not gil.is_on(), completed_by=UNSEEN),
+    Patch("fake-device-guard", "cuda", after="torch", since="2.10", until="2.12", completed_by=UNSEEN),
     # These two have been run on a GPU with torch 2.11 only.
-    _patch("cuda-captures", "cuda", "torch", since="2.11", until="2.12", fault=Range("2.5", None)),
-    _patch("cuda-graphs", "cuda", "torch._inductor.cudagraph_trees", "cuda-captures", OWN_BACKWARD, COMPANY,
-           since="2.11", until="2.12", fault=Range("2.5", None)),
-    Patch("triton-autotune", "libraries", "triton.runtime.autotuner"),
-    _patch("transformers-flex-cache", "libraries", "transformers.integrations.flex_attention"),
-    _patch("transformers-loading", "libraries", "transformers.modeling_utils", later=ORIGINALS),
-    _patch("diffusers-loading", "libraries", "diffusers.models.modeling_utils", later=ORIGINALS),
-    _patch("accelerate-loading", "libraries", "accelerate.big_modeling", later=ORIGINALS),
-    _patch("peft-loading", "libraries", "peft.utils.integrations", later=ORIGINALS),
+    Patch("cuda-captures", "cuda", after="torch", since="2.11", until="2.12", fault=Range("2.5", None),
+          requires=[HELPERS], completed_by=UNSEEN),
+    Patch("cuda-graphs", "cuda", after="torch._inductor.cudagraph_trees", since="2.11", until="2.12",
+          fault=Range("2.5", None), requires=["cuda-captures", OWN_BACKWARD, SECOND_THREAD], completed_by=UNSEEN),
+    Patch("triton-autotune", "libraries", after="triton.runtime.autotuner"),
+    Patch("transformers-flex-cache", "libraries", after="transformers.integrations.flex_attention",
+          completed_by=UNSEEN),
+    Patch("transformers-loading", "libraries", after="transformers.modeling_utils",
+          requires=[HELPERS], completed_by=DISPATCHERS),
+    Patch("diffusers-loading", "libraries", after="diffusers.models.modeling_utils",
+          requires=[HELPERS], completed_by=DISPATCHERS),
+    Patch("accelerate-loading", "libraries", after="accelerate.big_modeling",
+          requires=[HELPERS], completed_by=DISPATCHERS),
+    Patch("peft-loading", "libraries", after="peft.utils.integrations", requires=[HELPERS], completed_by=DISPATCHERS),
 ]
 # fmt: on
 
 # What TORCHFIX_FX_ONLY=core stands for, with all that these need.
-CORE = ("fx-tracing-flag", "fx-hooks", "transformers-flex-cache")
+CORE = ("fx-tracing-flag", "fx-hooks", "transformers-flex-cache", "mock-patch")
 
 
 def guard_for(getter: str) -> Patch:
     """The patch for one `module:function` entry of TORCHFIX_FX_GUARD."""
-    return _patch(f"guard:{getter}", "libraries", getter.partition(":")[0])
+    module = getter.partition(":")[0]
+    return Patch(f"guard:{getter}", "libraries", after=module, table="libraries.guard", completed_by=UNSEEN)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from torchfix_fx import log
+from torchfix_fx.isolation import lock_order
 
 
 def environment(**variables):
@@ -56,3 +57,12 @@ def command(tmp_path):
 @pytest.fixture(autouse=True)
 def fresh_warnings(monkeypatch):
     monkeypatch.setattr(log, "_seen", set())
+
+
+@pytest.fixture(autouse=True)
+def lock_violations(monkeypatch):
+    """Every test fails if it takes locks out of their order. The scenarios and the stress test do so too."""
+    violations = []
+    monkeypatch.setattr(lock_order, "on_violation", [violations.append])
+    yield violations
+    assert not violations

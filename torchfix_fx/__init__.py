@@ -10,10 +10,20 @@ if TYPE_CHECKING:
 
     from torchfix_fx.errors import PatchError
     from torchfix_fx.flex import compiled_flex_attention
+    from torchfix_fx.streams import random_stream
 
-__version__ = "0.2.2"
-__all__ = ["PatchError", "apply", "compiled_flex_attention", "report", "revert", "status", "watch"]
-_LOADED_ON_USE = {"PatchError": "errors", "compiled_flex_attention": "flex"}
+__version__ = "0.2.3"
+__all__ = [
+    "PatchError",
+    "apply",
+    "compiled_flex_attention",
+    "random_stream",
+    "report",
+    "revert",
+    "status",
+    "watch",
+]
+_LOADED_ON_USE = {"PatchError": "errors", "compiled_flex_attention": "flex", "random_stream": "streams"}
 
 
 def status() -> "dict[str, Any]":
@@ -22,7 +32,7 @@ def status() -> "dict[str, Any]":
 
 
 def apply(strict: bool = False) -> "dict[str, Any]":
-    """Apply the patches and return status(). With `strict`, raise PatchError if one stands down."""
+    """Apply the patches and return status(). With `strict`, raise PatchError if one stands down or has failed."""
     _load("engine.lifecycle").apply(strict)
     return status()
 
@@ -47,9 +57,8 @@ def _load(module: str) -> "ModuleType":
     import importlib
 
     if module.startswith("engine."):
-        importlib.import_module(
-            "torch"
-        )  # Whoever finishes that import loads the engine, and needs its locks.
+        # Whoever finishes that import loads the engine, and needs its locks.
+        importlib.import_module("torch")
     return importlib.import_module(f"{__name__}.{module}")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+WATCHING = "watching"  # What a fault is charged to, if it is in the recording and not in one of its patches.
 listeners: list[Callable[..., None]] = []
 
 

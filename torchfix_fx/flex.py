@@ -10,11 +10,12 @@ from typing import Any
 import torch
 from torch.nn.attention.flex_attention import flex_attention
 
-from torchfix_fx.isolation import forks, frames
+from torchfix_fx.isolation import frames, lock_order
+from torchfix_fx.isolation.locks import Lock
 
 Attention = Callable[..., Any]
 
-_lock = forks.new_lock()
+_lock = Lock(lock_order.CACHE_GETTER, "building a compiled flex_attention")
 # A list, since options such as `options={...}` can't be hashed.
 _cache: list[tuple[tuple[torch.device, dict[str, Any]], Attention]] = []
 
@@ -40,7 +41,7 @@ def _cached(device: torch.device | str | int, options: dict[str, Any]) -> Attent
     key = (_canonical(device), options)
     if (attention := _find(key)) is not None:
         return attention
-    with _lock:
+    with _lock.hold():
         if (attention := _find(key)) is None:
             attention = _build(*key)
             own = {

@@ -1,40 +1,35 @@
-"""The start-up hook: waits for torch, then for the other modules that patches need, and tells the engine.
+"""The start-up hook: tells the engine when torch, or another module that a patch waits for, has been imported.
 
 It runs in every interpreter, so it imports only what Python has already loaded.
+
+Guarantees: it finds and loads nothing itself. Specs, loaders, other finders and an import's stack stay as they are.
+Assumes: importlib sets `spec._initializing` while a module runs, whichever finder found it (Python 3.10 to 3.15).
+Locks: none of its own. The engine is called while the finished module's import lock is still held.
 """
 
-import _thread
-import os
 import sys
+
+from torchfix_fx import environment, native  # noqa: F401  `native` has to be loaded before gevent is.
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Iterable, Sequence
-    from importlib.machinery import ModuleSpec
+    from collections.abc import Iterable
     from types import ModuleType
     from typing import Any
 
-# Taken before gevent can swap them for versions that treat each greenlet as a thread.
-ThreadLocal = _thread._local
-RLock = _thread.RLock
-thread_id = _thread.get_ident
-
-RUN_REQUEST = "_TORCHFIX_FX_RUN"  # How `torchfix-fx run` speaks to the interpreter that it becomes.
-_ENGINE, _SESSION = "torchfix_fx.engine.lifecycle", "torchfix_fx.recording.session"
-_ALL = ("1", "true", "t", "yes", "y", "on", "all", "*")
+_ENGINE = "torchfix_fx.engine.lifecycle"
+_importlib = sys.modules["_frozen_importlib"]
+_SourceFileLoader = sys.modules["_frozen_importlib_external"].SourceFileLoader
 _watched: "set[str]" = set()
 _executed: "set[str]" = set()
-_followed_kinds: "dict[type, type]" = {}
-_broken = False
+_broken = _follows_runs_by_hand = False
 
 
 def install() -> None:
     """Activate the package once torch is imported. torchfix_fx.pth calls this: never rename it."""
-    if (request := os.environ.pop(RUN_REQUEST, None)) is not None:
-        __import__(_SESSION)
-        sys.modules[_SESSION].start_from_command(request)
-    if not switched_off() and "torch" not in _watched:
+    if not environment.switched_off() and "torch" not in _watched:
         start()
+    environment.start_watching_if_asked()  # Last, so that a fault in it leaves the fixes on.
 
 
 def start() -> None:
@@ -44,39 +39,36 @@ def start() -> None:
         _tell_engine()
 
 
-def items_of(variable: str) -> "list[str]":
-    """The entries of a comma list in the environment, without the quotes that env files leave on them."""
-    items = (item.strip().strip("\"'").strip() for item in os.environ.get(variable, "").split(","))
-    return [item for item in items if item]
-
-
-def switched_off() -> bool:
-    return any(item.lower() in _ALL for item in items_of("TORCHFIX_FX_DISABLE"))
+def watch(names: "Iterable[str]") -> None:
+    """Tell the engine when each of these modules finishes importing."""
+    if not _watched:
+        _importlib.ModuleSpec._initializing = RunningMark()
+        # It stays: removing it could break another thread's walk of the list.
+        sys.meta_path.insert(0, _Finder)
+    _watched.update(names)
 
 
 def is_imported(name: str) -> bool:
     """Whether the module's body has run to its end."""
     module = sys.modules.get(name)
-    if module is None:
-        return False
-    return name in _executed or not _is_marked(getattr(module, "__spec__", None))
+    return module is not None and (name in _executed or not _is_running(getattr(module, "__spec__", None)))
 
 
-def watch(names: "Iterable[str]") -> None:
-    """Tell the engine when each of these modules finishes importing."""
-    # The finder is never removed, since that could break another thread's walk of the list.
-    if _Finder not in sys.meta_path:
-        sys.meta_path.insert(0, _Finder)
-    for name in set(names) - _watched:
-        _watched.add(name)
-        if name in sys.modules and not is_imported(name):
-            _follow(sys.modules[name].__spec__)
+def _is_running(spec: object) -> bool:
+    return getattr(spec, "__dict__", {}).get("_initializing", False) is not False
 
 
-def _finished(name: str) -> None:
-    if name in _watched and name in sys.modules:  # A failed import has been removed by now.
-        _executed.add(name)
-        _tell_engine()
+class RunningMark(int):
+    """Hears importlib mark a spec. It has no __get__ and is false, so reading the mark runs no Python."""
+
+    def __set__(self, spec: "Any", running: object) -> None:
+        try:
+            # A failed import has left sys.modules by now. A mock, such as Sphinx makes, has no origin.
+            if not running and spec.name in _watched and spec.name in sys.modules and spec.origin:
+                _executed.add(spec.name)
+                _tell_engine()
+        finally:
+            vars(spec)["_initializing"] = running
 
 
 def _tell_engine() -> None:
@@ -95,112 +87,42 @@ def _tell_engine() -> None:
         )
 
 
-class Follower:
-    """Hears when a module in one of some packages is about to run, and when it has.
-
-    In between, `excuses` says whether importlib should let this thread pass without waiting for the module.
-    """
-
-    def __init__(
-        self,
-        packages: "tuple[str, ...]",
-        start: "Callable[[str], None]",
-        end: "Callable[[str], None]",
-        excuses: "Callable[[str], bool]",
-    ) -> None:
-        self.packages, self.start, self.end, self.excuses = packages, start, end, excuses
-
-
-followers: "list[Follower]" = []
-
-
-def _followers_of(name: str) -> "list[Follower]":
-    return [follower for follower in followers if f"{name}.".startswith(follower.packages)]
+def _is_by_hand(name: object) -> bool:
+    """Whether this is a watched module that no import statement is at work on."""
+    return name in _watched and name not in _importlib._module_locks
 
 
 class _Finder:
-    """Lets the other finders locate a module, and then follows its loading."""
+    """Finds nothing. It notices a program that looks a module up, and so may run it by hand, as LazyLoader does."""
 
-    _asking: "frozenset[str]" = frozenset()
-
-    @classmethod
-    def find_spec(
-        cls, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
-    ) -> "ModuleSpec | None":
-        wanted = name in _watched or _followers_of(name)
-        if not wanted or name in cls._asking:  # Other hooks delegate as this one does, and come back here.
-            return None
-        cls._asking |= {name}  # Python calls finders under one lock.
-        try:
-            for finder in list(sys.meta_path):
-                spec: Any = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
-                if spec is not None:
-                    _follow(spec)
-                    if name in _watched and hasattr(spec.loader, "exec_module"):
-                        spec.loader = _ByHandLoader(spec)
-                    return spec
-            return None
-        finally:
-            cls._asking -= {name}
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> None:
+        global _follows_runs_by_hand
+        if _is_by_hand(name) and not _follows_runs_by_hand:
+            _follows_runs_by_hand = True
+            owner = next(kind for kind in _SourceFileLoader.__mro__ if "exec_module" in vars(kind))
+            owner.exec_module = _MarkingExecModule(vars(owner)["exec_module"])
 
 
-def _follow(spec: "Any") -> None:
-    """importlib marks a spec while its module runs. Noticing that puts no frame of ours on the stack."""
-    plain = type(spec)
-    if plain not in _followed_kinds:
-        mark = property(_must_be_awaited, _notice)
-        followed = type(plain.__name__, (plain,), {"_initializing": mark, "_plain": plain})
-        _followed_kinds[plain] = _followed_kinds[followed] = followed
-    spec.__class__ = _followed_kinds[plain]
+class _MarkingExecModule:
+    """Marks the spec of a watched module that is run by hand. Every other module gets the loader's own method."""
 
+    def __init__(self, method: "Any") -> None:
+        self.method = method
 
-def _is_marked(spec: "Any") -> bool:
-    return bool(getattr(spec, "__dict__", {}).get("_initializing"))
+    def __get__(self, loader: object, kind: "type | None" = None) -> "Any":
+        stock = self.method.__get__(loader, kind)
+        if not _is_by_hand(getattr(loader, "name", None)):
+            return stock
 
+        def exec_module(module: "ModuleType") -> None:
+            spec: Any = module.__spec__
+            if spec is None or _is_running(spec):
+                return stock(module)
+            spec._initializing = True
+            try:
+                return stock(module)
+            finally:
+                spec._initializing = False
 
-def _must_be_awaited(spec: "Any") -> bool:
-    return _is_marked(spec) and not any(follower.excuses(spec.name) for follower in _followers_of(spec.name))
-
-
-def _notice(spec: "Any", running: bool) -> None:
-    if running:
-        if type(spec.loader) is _ByHandLoader:
-            spec.loader.step_aside(spec.loader.module)
-        for follower in _followers_of(spec.name):
-            follower.start(spec.name)
-        vars(spec)["_initializing"] = True
-        return
-    spec.__class__ = spec._plain
-    try:
-        _finished(spec.name)
-    finally:
-        spec._initializing = False
-        for follower in _followers_of(spec.name):
-            follower.end(spec.name)
-
-
-class _ByHandLoader:
-    """Follows a module that a program runs by itself, as LazyLoader does. Its spec is never marked."""
-
-    def __init__(self, spec: "Any") -> None:
-        self.spec, self.real = spec, spec.loader
-        self.module: ModuleType | None = None
-
-    def __getattr__(self, name: str) -> "Any":
-        return getattr(object.__getattribute__(self, "real"), name)
-
-    def create_module(self, spec: "ModuleSpec") -> "ModuleType":
-        self.module = self.real.create_module(spec) or type(sys)(spec.name)
-        return self.module
-
-    def exec_module(self, module: "ModuleType") -> None:
-        self.spec.__class__ = getattr(self.spec, "_plain", type(self.spec))
-        self.step_aside(module)
-        self.real.exec_module(module)
-        _finished(self.spec.name)
-
-    def step_aside(self, module: "Any") -> None:
-        if self.spec.loader is self:
-            self.spec.loader = self.real
-        if getattr(module, "__loader__", None) is self:
-            module.__loader__ = self.real
+        return exec_module

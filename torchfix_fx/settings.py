@@ -2,10 +2,11 @@
 
 from collections.abc import Collection, Mapping
 
-from torchfix_fx.hook import items_of
+from torchfix_fx.environment import items_of
 from torchfix_fx.log import warn_once
 
 _NO = ("0", "false", "f", "no", "n", "off", "none")
+ignored: dict[str, list[str]] = {}  # What made no sense in each variable, when it was last read.
 
 
 def normalise(name: str) -> str:
@@ -16,10 +17,14 @@ def patch_names(variable: str, meanings: Mapping[str, Collection[str]]) -> set[s
     """The patches that a comma list names. `meanings` gives the patches that each valid name stands for."""
     spellings = {_letters(name): patches for name, patches in meanings.items()}
     typed = [item for item in items_of(variable) if item.lower() not in _NO]
-    unknown = [item for item in typed if _letters(item) not in spellings]
+    unknown = ignored[variable] = [item for item in typed if _letters(item) not in spellings]
     if unknown:
         warn_once(f"ignoring {', '.join(unknown)} in {variable}. Valid names: {', '.join(meanings)}.")
     return {patch for item in typed for patch in spellings.get(_letters(item), ())}
+
+
+def has(variable: str, word: str) -> bool:
+    return word in map(_letters, items_of(variable))
 
 
 def _letters(name: str) -> str:
@@ -35,6 +40,7 @@ def guarded_getters() -> list[str]:
             getters.append(":".join(halves))
         else:
             malformed.append(item)
+    ignored["TORCHFIX_FX_GUARD"] = malformed
     if malformed:
         warn_once(
             f"ignoring {', '.join(malformed)} in TORCHFIX_FX_GUARD. "

@@ -4,8 +4,6 @@ While it is on, a thread that makes an autograd node runs Python with a paramete
 for that mutex with the GIL held. So once a second thread is at work it stays off, and the traces come from the graph.
 """
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections.abc import Iterator
@@ -15,7 +13,7 @@ from typing import Any
 
 import torch
 
-from torchfix_fx.isolation import company
+from torchfix_fx.isolation import compiling_threads
 
 _turned_on = False  # By AOTAutograd, and not by the program.
 
@@ -25,7 +23,7 @@ def detect_anomaly(check_nan: bool) -> Iterator[None]:
     """Blocks have to be properly nested, also across threads."""
     global _turned_on
     was_on = torch.is_anomaly_enabled()
-    if _turned_on or (company.awake and not was_on):
+    if _turned_on or (compiling_threads.more_than_one and not was_on):
         yield
         return
     with torch.autograd.detect_anomaly(check_nan=check_nan):
@@ -45,7 +43,7 @@ def turn_off() -> None:
 def fill_in_stack_traces(roots: list[Any]) -> None:
     """Give each autograd node the stack trace of its first node in the forward graph."""
     mode = sys.modules["torch.fx.experimental.proxy_tensor"].get_proxy_mode()
-    if mode is None or not company.awake:
+    if mode is None or not compiling_threads.more_than_one:
         return
     traces = {node.meta.get("seq_nr"): node.stack_trace for node in reversed(mode.tracer.graph.nodes)}
     for node in _nodes_behind(roots):
@@ -60,7 +58,7 @@ def grad(outputs: list[Any], *args: Any, **kwargs: Any) -> Any:
         unfinished.pop(number, None)
 
     unfinished = {}
-    for node in _nodes_behind([each.grad_fn for each in outputs]) if company.awake else ():
+    for node in _nodes_behind([each.grad_fn for each in outputs]) if compiling_threads.more_than_one else ():
         if "traceback_" in node.metadata:
             unfinished[node._sequence_nr()] = node
             node.register_hook(partial(finish, node._sequence_nr()))

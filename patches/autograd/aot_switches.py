@@ -14,38 +14,45 @@ from typing import Any
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.functions import mentions
-from torchfix_fx.isolation import company, switches
-from torchfix_fx.isolation.stand_ins import Cover
+from torchfix_fx.editing import AroundHook, Edits, Target, context, context_with_fallback, mentions
+from torchfix_fx.isolation import compiling_threads, switches
+from torchfix_fx.isolation.overrides import Overrides
 from torchfix_fx.patches.autograd import anomaly_mode
 
 AOT = "torch._functorch.aot_autograd"
 OLD_WRAPPERS = "torch._functorch._aot_autograd.traced_function_transforms"
 WRAPPERS = "torch._functorch._aot_autograd.graph_capture_wrappers"
 EFFECTS = [
-    "Puts a stand-in in place of torch.cuda.set_rng_state while AOTAutograd mocks it.",
+    "Puts a dispatcher in place of torch.cuda.set_rng_state while AOTAutograd mocks it.",
     "Once a second thread is at work, keeps AOTAutograd from turning anomaly detection on.",
 ]
 
 
+@context
+def _mocked_here(target: str, replacement: object) -> AroundHook:
+    with Overrides(reach="nobody") as block:
+        block.put(vars(torch.cuda), target.removeprefix("torch.cuda."), replacement)
+        yield
+
+
 def apply(edits: Edits) -> None:
     aot, wrappers = sys.modules[AOT], sys.modules.get(WRAPPERS) or sys.modules[OLD_WRAPPERS]
+    mocked_here = context_with_fallback(edits.patch, _mocked_here, unittest.mock.patch)
 
     def mock(target: str, *args: Any, **kwargs: Any) -> Any:
         if target.startswith("torch.cuda.") and len(args) == 1:
-            return Cover(vars(torch.cuda), target.removeprefix("torch.cuda."), args[0])
+            return mocked_here(target, args[0])
         return unittest.mock.patch(target, *args, **kwargs)
 
     vars(mock).update(vars(unittest.mock.patch))  # For patch.object and its like.
     for module in (aot, wrappers):
         edits.set(module, "patch", mock)
-    detect_anomaly = switches.nested(edits, anomaly_mode.detect_anomaly)
+    nested = switches.nested(anomaly_mode.detect_anomaly)
+    detect_anomaly = context_with_fallback(edits.patch, nested, torch.autograd.detect_anomaly)
     for function in (wrappers.create_joint, wrappers.create_functional_call):
         if mentions(function, "detect_anomaly"):
             edits.redirect(function, {"torch.autograd.detect_anomaly": detect_anomaly})
-    edits.register(company.on_wake, anomaly_mode.turn_off)
+    edits.register(compiling_threads.on_second_thread, anomaly_mode.turn_off)
 
     def set_up_hooks(roots: list[Any]) -> None:
         anomaly_mode.fill_in_stack_traces(roots)

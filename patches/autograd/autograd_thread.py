@@ -11,10 +11,8 @@ import sys
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Steps
-from torchfix_fx.isolation import threads
+from torchfix_fx.editing import AroundHook, Edits, Target
+from torchfix_fx.isolation import compiling_threads, threads
 
 EFFECTS = ["Turns autograd's multithreading off for a backward pass that needs its thread's own state."]
 
@@ -22,14 +20,14 @@ EFFECTS = ["Turns autograd's multithreading off for a backward pass that needs i
 def _is_tracing() -> bool:
     in_mode = torch._C._len_torch_dispatch_stack() > 0
     in_fx = sys.modules["torch.fx._symbolic_trace"].CURRENT_PATCHER is not None
-    return in_mode or in_fx or threads.is_compiling_here()
+    return in_mode or in_fx or compiling_threads.is_compiling_here()
 
 
 def apply(edits: Edits) -> None:
     edits.register(threads.needs_own_backward, _is_tracing)
 
     @edits.surround(torch.autograd.graph._engine_run_backward)
-    def on_this_thread() -> Steps:
+    def on_this_thread() -> AroundHook:
         for needs_own_backward in threads.needs_own_backward:
             if needs_own_backward():
                 with torch.autograd.set_multithreading_enabled(False):

@@ -7,11 +7,13 @@ Upstream: no report known.
 Remove: when AOTAutograd locks it.
 """
 
+from contextlib import nullcontext
 from typing import Any
 
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.hook import ThreadLocal
-from torchfix_fx.isolation import company, threads, waits
+from torchfix_fx.editing import AroundHook, Edits, Hook
+from torchfix_fx.isolation import compiling_threads, lock_order, threads
+from torchfix_fx.isolation.locks import Lock
+from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.autograd import compiled_functions
 from torchfix_fx.patches.autograd.compiled_functions import CompiledFunction
 
@@ -27,32 +29,32 @@ _forward = _Forward()
 
 def _will_compile() -> bool:
     pending, _forward.has_uncompiled_backward = _forward.has_uncompiled_backward, False
-    # A worker's first backward may hold up a thread that only runs eager code, and so never counts as company.
-    return pending and (company.awake or not threads.on_main_thread())
+    # A worker's first backward may hold up a thread that only runs eager code, and so is never counted.
+    return pending and (compiling_threads.more_than_one or not threads.on_main_thread())
 
 
 def _compile_once(function: CompiledFunction) -> None:
     if function.compiled_bw is not None:
         return
-    stock_forward, stock_backward, lock = function.forward, function.backward, waits.Lock()
+    stock_forward, stock_backward, lock = function.forward, function.backward, Lock(lock_order.BACKWARD)
 
     def is_compiled() -> bool:
         return function.compiled_bw is not None
 
-    def needless() -> bool:
-        # Inductor's backward compile takes the compile lock, so its holder must not wait for one.
-        return is_compiled() or threads.is_compiling_here()
-
     def forward(ctx: object, *args: object) -> Any:
-        _forward.has_uncompiled_backward |= not is_compiled()
+        _forward.has_uncompiled_backward |= function.compiled_bw is None
         return stock_forward(ctx, *args)
 
-    def backward(ctx: object, *args: object) -> Any:
-        with waits.turn(lock, "a backward compile", needless):
-            gradients = stock_backward(ctx, *args)
+    def take_turns() -> AroundHook:
+        # Inductor's backward compile takes the compile lock, so its holder must not wait for one.
+        with nullcontext() if compiling_threads.is_compiling_here() else lock.hold(may_pass=is_compiled):
+            yield
         if is_compiled() and function.backward is backward:  # Warm calls need neither wrapper.
             function.forward, function.backward = staticmethod(stock_forward), staticmethod(stock_backward)
-        return gradients
+
+    def backward(ctx: object, *args: object) -> Any:
+        with Hook(take_turns, "backward-once").run():
+            return stock_backward(ctx, *args)
 
     function.forward, function.backward = staticmethod(forward), staticmethod(backward)
 
@@ -62,4 +64,4 @@ def apply(edits: Edits) -> None:
     edits.register(threads.needs_own_backward, _will_compile)
 
 
-TARGETS = [compiled_functions.TARGET]
+TARGETS, ONLY_LINES_WITH = compiled_functions.TARGETS, compiled_functions.ONLY_LINES_WITH

@@ -1,17 +1,17 @@
 """Shows patches the autograd.Function that AOTAutograd builds for each compiled training graph."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Steps
+from torchfix_fx.editing import AroundHook, Edits, Target
 
 MODULE = "torch._functorch._aot_autograd.runtime_wrappers"
-TARGET = Target(f"{MODULE}:RuntimeWrapper.post_compile", "self, compiled_fn, aot_config, runtime_metadata")
+TARGETS = [
+    Target(f"{MODULE}:_AOTDispatchAutogradFunctionFactory.build", since="2.16"),  # It defines the class.
+    Target(f"{MODULE}:RuntimeWrapper.post_compile", "self, compiled_fn, aot_config, runtime_metadata"),
+]
+ONLY_LINES_WITH = {"_AOTDispatchAutogradFunctionFactory.build": ["compiled_bw"]}
 
 
 class CompiledFunction(Protocol):
@@ -25,7 +25,7 @@ def on_compiled_function(edits: Edits, action: Callable[[CompiledFunction], None
 
     # The class is local to the function that defines it. This is where its `apply` comes out.
     @edits.surround(sys.modules[MODULE].RuntimeWrapper.post_compile)
-    def show(compiled_fn: object) -> Steps:
+    def show(compiled_fn: object) -> AroundHook:
         function: Any = getattr(compiled_fn, "__self__", None)
         if issubclass(type(function), type) and hasattr(function, "compiled_bw"):
             action(function)

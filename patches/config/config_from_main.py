@@ -6,43 +6,25 @@ Upstream: https://github.com/pytorch/pytorch/issues/186537
 Remove: when torch shares plain assignments again.
 
 The value is stored as the setting's environment default: torch reads that next, so reads cost no more.
+temporary_settings.py tells the assignments of a block from those that are meant to last.
 """
 
-from __future__ import annotations
-
 import sys
-from collections.abc import Callable
 from contextvars import ContextVar
 from copy import deepcopy
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import SET, Edits
-from torchfix_fx.editing.hooks import Steps
+from torchfix_fx.editing import AroundHook, Edits, Hook, Target, faults
+from torchfix_fx.editing.edits import SET
 from torchfix_fx.isolation import threads
-from torchfix_fx.patches.config.writes import Kind, current_write
+from torchfix_fx.patches.config import temporary_settings
+from torchfix_fx.patches.config.temporary_settings import UNSET, Temporary, is_temporary, opened_by
 
 MODULE = "torch.utils._config_module"
 EFFECTS = [
     "Stores what the main thread assigns to a setting, and each list, set and dict, as that setting's default."
 ]
-UNSET = getattr(sys.modules[MODULE], "_UNSET_SENTINEL", None)
-
-
-class _Block(NamedTuple):
-    """A setting that an open block has changed."""
-
-    entry: object
-    before: object  # The thread's own value until then, or UNSET.
-    manager: object = None  # Set if the block ends without an assignment.
-
-
-_blocks: ContextVar[tuple[_Block, ...]] = ContextVar("blocks", default=())
-
-
-def _is_in_block(entry: object) -> bool:
-    return any(block.entry is entry for block in _blocks.get())
 
 
 class _Shared:
@@ -74,56 +56,72 @@ class _Shared:
                     self.publish(entry, container)
 
 
-def _after_write(shared: _Shared, entry: Any, before: object, value: object) -> None:
-    """torch has just stored the value for this thread, whose own value was `before`."""
-    kind, blocks, on_main = current_write().kind, _blocks.get(), threads.on_main_thread()
-    block = next((each for each in reversed(blocks) if each.entry is entry), None)
-    inherited = entry.default if entry.env_value_default is UNSET else entry.env_value_default
-    # torch restores the value that it saw. On a worker, that would shut out the main thread's next one.
-    if kind is Kind.ENTER:
-        _blocks.set((*blocks, _Block(entry, before)))
-    elif kind is Kind.EXIT and block is not None:
-        _blocks.set(tuple(each for each in blocks if each is not block))
-        if not on_main and block.before is UNSET:
-            entry.user_override.set(UNSET)
-    elif kind is Kind.INTERNAL and before is UNSET and value is inherited:
-        if not on_main:
-            entry.user_override.set(UNSET)
-    elif on_main and block is None:
-        acted_out = kind is Kind.INTERNAL and threads.is_compiling_here()  # Dynamo is tracing a block.
-        if not acted_out and value is not UNSET:
-            shared.publish(entry, value)
+def _after_assigning(self: Any, name: str) -> AroundHook:
+    entry = self._config.get(name)
+    if entry is not None and entry.alias is None:  # An alias comes back here with its target.
+        before = entry.user_override.get()
+        yield
+        temporary_settings.after_write(entry, before)
+
+
+def _follow_patch_class(kind: Any) -> None:
+    """config.patch defines a class for each block."""
+    if kind.__module__ != MODULE:
+        return
+    stock_enter, stock_exit = kind.__enter__, kind.__exit__
+
+    def begin(self: object) -> None:
+        with Hook(_begin_patch, "config-from-main").run([self]):
+            stock_enter(self)
+
+    def end(self: object, *error: object) -> None:
+        with Hook(_end_patch, "config-from-main").run([self]):
+            stock_exit(self, *error)
+
+    kind.__enter__, kind.__exit__ = begin, end
+
+
+def _begin_patch(self: object) -> AroundHook:
+    block = Temporary(self)
+    try:
+        yield
+    except BaseException:
+        block.end()
+        raise
+    block.takes_writes = False  # In its body, assignments to other settings are plain.
+
+
+def _end_patch(self: object) -> AroundHook:
+    if block := opened_by(self):
+        try:
+            block.takes_writes = True
+            yield
+        finally:
+            block.end(has_restored=True)
 
 
 def apply(edits: Edits) -> None:
     module, shared = sys.modules[MODULE], _Shared(edits)
-
-    def publish(self: Any, name: str, value: object) -> Steps:
-        entry = self._config.get(name)
-        if entry is not None and entry.alias is None:  # An alias comes back here with its target.
-            before = entry.user_override.get()
-            yield
-            _after_write(shared, entry, before, value)
-
-    edits.surround(module.ConfigModule.__setattr__)(publish)
+    edits.register(temporary_settings.publishers, shared.publish)
+    edits.surround(module.ConfigModule.__setattr__)(_after_assigning)
+    follow = edits.with_fallback(_follow_patch_class, faults.nothing)
+    edits.set(module.ContextDecorator, "__init_subclass__", classmethod(follow))
     if hasattr(module, "_ImplicationConfigModule"):
-        _follow_implying_modules(edits, module, publish)
+        _follow_implying_modules(edits, module)
     if hasattr(module.ConfigModule, "_restore_user_overrides"):
         _follow_restores(edits, module, shared)
 
     @edits.surround(module.ConfigModule.__delattr__)
-    def withdraw(self: Any, name: str) -> Steps:
+    def withdraw(self: Any, name: str) -> AroundHook:
         yield
         entry = self._config[name]
-        if threads.on_main_thread() and not _is_in_block(entry):
+        if threads.on_main_thread() and not is_temporary(entry):
             shared.withdraw(entry)
 
-    stock_install = module.install_config_module
-
-    @edits.replace(module, "install_config_module")
-    def install_config_module(config: Any) -> None:
-        stock_install(config)
-        shared.adopt(config)
+    @edits.surround(module.install_config_module)
+    def adopt(module: Any) -> AroundHook:
+        yield
+        shared.adopt(module)
 
     for config in list(sys.modules.values()):
         if issubclass(type(config), module.ConfigModule):
@@ -132,36 +130,33 @@ def apply(edits: Edits) -> None:
         _refresh_before(edits, module.ConfigModule, reader, shared)
 
 
-def _follow_implying_modules(edits: Edits, module: Any, publish: Callable[..., Steps]) -> None:
+def _follow_implying_modules(edits: Edits, module: Any) -> None:
     """From torch 2.15, a module in which one setting implies others, such as Inductor's, stores values its own way."""
 
     @edits.surround(module._ImplicationConfigModule.__setattr__)
-    def publish_source(self: Any, name: str, value: object) -> Steps:
+    def after_assigning_a_source(self: Any, name: str) -> AroundHook:
         if name in self._implication_sources:
-            yield from publish(self, name, value)
+            yield from _after_assigning(self, name)
 
     @edits.surround(module._ImplicationConfigPatch.__enter__)
-    def open_block(self: Any) -> Steps:
+    def begin_patch(self: Any) -> AroundHook:
         yield
-        targets, modules = self.config._resolve_patch_changes(self.changes)
-        opened = (_Block(owner._config[name], None, self) for owner, name, _ in targets if owner in modules)
-        _blocks.set((*_blocks.get(), *opened))
+        block, (targets, modules) = Temporary(self), self.config._resolve_patch_changes(self.changes)
+        block.takes_writes = False
+        for entry in [owner._config[name] for owner, name, _ in targets if owner in modules]:
+            block.take(entry, entry.user_override.get())
 
-    @edits.surround(module._ImplicationConfigPatch.__exit__)
-    def close_block(self: Any) -> Steps:
-        if len(self._prior.get()) == 1:  # It isn't nested in itself.
-            _blocks.set(tuple(each for each in _blocks.get() if each.manager is not self))
-        yield
+    edits.surround(module._ImplicationConfigPatch.__exit__)(_end_patch)
 
 
 def _follow_restores(edits: Edits, module: Any, shared: _Shared) -> None:
     @edits.surround(module.ConfigModule._restore_user_overrides)
-    def take_back(self: Any, saved: dict[str, object]) -> Steps:
+    def take_back(self: Any, saved: dict[str, object]) -> AroundHook:
         for name, value in saved.items() if threads.on_main_thread() else ():
             entry = self._config[name]
             if entry.user_override.get() is entry.env_value_default is not UNSET:  # It was published.
                 shared.withdraw(entry)
-                if value is not UNSET and not _is_in_block(entry):
+                if value is not UNSET and not is_temporary(entry):
                     shared.publish(entry, value)
         yield
 
@@ -186,7 +181,10 @@ def _refresh_before(edits: Edits, config_class: Any, reader: str, shared: _Share
 TARGETS = [
     Target(f"{MODULE}:ConfigModule.__setattr__", "self, name, value"),
     Target(f"{MODULE}:ConfigModule.__delattr__", "self, name"),
+    Target(f"{MODULE}:ConfigModule.__getattr__", "self, name"),
+    Target(f"{MODULE}:ConfigModule.patch"),
     Target(f"{MODULE}:_UNSET_SENTINEL"),
+    Target(f"{MODULE}:ContextDecorator"),
     Target(f"{MODULE}:ConfigModule.get_hash", "self"),
     Target(f"{MODULE}:ConfigModule._get_dict", "self, ignored_keys, ignored_prefixes, skip_default.*"),
     Target(f"{MODULE}:install_config_module", "module"),

@@ -13,8 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
+from torchfix_fx.editing import Edits, Target
 from torchfix_fx.patches.config import layers
 
 MODULES = [f"torch._inductor.{name}" for name in ("async_compile", "autotune_process", "select_algorithm")]
@@ -22,7 +21,13 @@ MODULES = [f"torch._inductor.{name}" for name in ("async_compile", "autotune_pro
 
 class _InheritingPool(ThreadPoolExecutor):
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
-        return super().submit(layers.borrowed(layers.own_values())(fn), *args, **kwargs)
+        values = layers.in_force()
+
+        def with_those_values() -> Any:
+            with layers.Layer(values):
+                return fn(*args, **kwargs)
+
+        return super().submit(with_those_values)
 
 
 def apply(edits: Edits) -> None:

@@ -1,85 +1,74 @@
-"""A thread's own values of settings, as layers on top of the value that all threads share."""
-
-from __future__ import annotations
+"""A thread's own values of settings, up to torch 2.11, as layers on top of the value that all threads share."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from torchfix_fx.hook import ThreadLocal
-from torchfix_fx.isolation import threads
-
-_NOTHING = object()
-
-
-class Layer:
-    __slots__ = ("found", "is_block", "older_threads", "setting", "stack", "value")
-
-    def __init__(self, setting: Setting, value: object, found: object, is_block: bool) -> None:
-        self.setting, self.value, self.is_block = setting, value, is_block
-        self.found = found  # The value that it hides, if writing that back is what ends it.
-        self.older_threads: frozenset[threading.Thread] | None = None
-        self.stack = _own.stacks.setdefault(setting, [])
-        self.stack.append(self)
-
-    def close(self) -> None:
-        if self in self.stack:
-            self.stack.remove(self)
-        if self.older_threads is not None:
-            self.setting.handed_down = tuple(each for each in self.setting.handed_down if each is not self)
-            _handing_down.discard(self)
-
-
-class _Own(ThreadLocal):
-    def __init__(self) -> None:
-        self.stacks: dict[Setting, list[Layer]] = {}
-
-
-_own = _Own()
-_handing_down: set[Layer] = set()
+from torchfix_fx.isolation import blocks, threads
+from torchfix_fx.isolation.blocks import Block
 
 
 class Setting:
-    def __init__(self) -> None:
-        self.assigned_on_main = False
-        # The blocks that the user has open on the main thread. Threads started inside them see them.
-        self.handed_down: tuple[Layer, ...] = ()
+    """The key of one setting's value in a layer."""
 
-    def top(self) -> Layer | None:
-        """The layer that this thread sees, if any."""
-        if stack := _own.stacks.get(self):
-            return stack[-1]
-        for layer in reversed(self.handed_down):
-            if layer.older_threads is not None and threading.current_thread() not in layer.older_threads:
-                return layer
-        return None
-
-    def open(
-        self, value: object, found: object = _NOTHING, is_block: bool = True, for_user: bool = False
-    ) -> Layer:
-        layer = Layer(self, value, found, is_block)
-        if for_user and threads.on_main_thread():
-            layer.older_threads = frozenset(threading.enumerate())
-            self.handed_down += (layer,)
-            _handing_down.add(layer)
-        return layer
+    assigned_on_main = False
 
 
-def any_in_force() -> bool:
-    """Whether this thread may see a value that isn't the shared one."""
-    return bool(_handing_down) or any(_own.stacks.values())
+class Layer(Block):
+    """The values of a config.patch block or, if it is not `is_block`, a worker's own assignment."""
+
+    def __init__(
+        self,
+        values: dict[Setting, object],
+        for_user: bool = False,
+        is_block: bool = True,
+        found: object = Setting,
+    ) -> None:
+        super().__init__(values, "new threads" if for_user else "nobody")
+        self.is_block = is_block
+        self.found = found  # The value that it hides, if writing that back is what ends it.
+        # A user's block on the main thread often holds the whole program, whose threads may start in any way.
+        self.older_threads = (
+            frozenset(threading.enumerate()) if for_user and threads.on_main_thread() else None
+        )
+
+    def begin(self) -> None:
+        super().begin()
+        if self.older_threads is not None:
+            _around_the_program.append(self)
+
+    def end(self) -> None:
+        super().end()
+        if self.older_threads is not None and self in _around_the_program:
+            _around_the_program.remove(self)
+
+    def is_seen_here(self) -> bool:
+        return super().is_seen_here() or self in _from_the_main_thread()
 
 
-def own_values() -> dict[Setting, object]:
-    return {setting: stack[-1].value for setting, stack in _own.stacks.items() if stack}
+_around_the_program: list[Layer] = []
 
 
-@contextmanager
-def borrowed(values: dict[Setting, object]) -> Iterator[None]:
-    """Work with another thread's values."""
-    layers = [setting.open(value) for setting, value in values.items()]
-    try:
-        yield
-    finally:
-        for layer in layers:
-            layer.close()
+def _from_the_main_thread() -> list[Layer]:
+    return [
+        each for each in _around_the_program if threading.current_thread() not in (each.older_threads or ())
+    ]
+
+
+def top(setting: Setting) -> Layer | None:
+    """The layer that this thread sees, if any."""
+    layer = blocks.find(setting)
+    if layer is None and _around_the_program:
+        return next((each for each in reversed(_from_the_main_thread()) if setting in each.values), None)
+    return layer
+
+
+def value_of(setting: Setting, shared: object) -> object:
+    layer = top(setting)
+    return shared if layer is None else layer.values.get(setting, shared)
+
+
+def in_force() -> dict[Setting, object]:
+    """The values that this thread sees in place of the shared ones."""
+    layers = [
+        block.values.copy() for block in (*_from_the_main_thread(), *blocks.visible()) if type(block) is Layer
+    ]
+    return {key: value for values in layers for key, value in values.items() if type(key) is Setting}

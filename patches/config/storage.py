@@ -1,7 +1,5 @@
 """Makes torch's own reads and writes of a setting go to the calling thread's top layer, if it has one."""
 
-from __future__ import annotations
-
 import sys
 from collections import UserDict
 from collections.abc import Callable
@@ -9,18 +7,19 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
-from torchfix_fx.editing.edits import CLASS_CHANGED, SET, Edits
-from torchfix_fx.isolation import forks
-from torchfix_fx.patches.config.layers import Setting
+from torchfix_fx.editing import Edits
+from torchfix_fx.editing.edits import CLASS_CHANGED, SET
+from torchfix_fx.native import mutex
+from torchfix_fx.patches.config.layers import Setting, top, value_of
 
 MODULE = "torch.utils._config_module"
 _DELETED = object()
 
 
 def _write(setting: Setting, value: object, write_shared: Callable[[object], None]) -> None:
-    layer = setting.top()
+    layer = top(setting)
     if layer is not None:
-        layer.value = value
+        layer.values[setting] = value
     # A worker's own assignment still reaches the others, unless the main thread has made one.
     if layer is None or not (layer.is_block or setting.assigned_on_main):
         write_shared(value)
@@ -30,8 +29,7 @@ def _layered_entry_class(plain: type) -> type:
     """For the entry of one setting, from torch 2.6. The shared value stays where it was."""
 
     def read(entry: Any) -> object:
-        layer = entry.setting.top()
-        return vars(entry)["user_override"] if layer is None else layer.value
+        return value_of(entry.setting, vars(entry)["user_override"])
 
     def write(entry: Any, value: object) -> None:
         _write(entry.setting, value, partial(vars(entry).__setitem__, "user_override"))
@@ -47,10 +45,11 @@ class _LayeredDict(UserDict[str, Any]):
         self.settings: dict[str, Setting] = {}
 
     def __getitem__(self, name: str) -> Any:
-        layer = self.settings[name].top() if name in self.settings else None
-        if layer is not None and layer.value is _DELETED:
+        value = self.data.get(name, _DELETED)
+        value = value_of(self.settings[name], value) if name in self.settings else value
+        if value is _DELETED:
             raise KeyError(name)
-        return self.data[name] if layer is None else layer.value
+        return value
 
     def __setitem__(self, name: str, value: Any) -> None:
         _write(self.settings.get(name) or Setting(), value, partial(self.data.__setitem__, name))
@@ -66,9 +65,10 @@ class Storage:
     """Gives a setting layers when it is first needed. The others stay as they are."""
 
     def __init__(self, edits: Edits) -> None:
-        self.edits, self.lock, self.active = edits, forks.new_lock(), True
+        self.edits, self.active = edits, True
         self.settings: dict[tuple[str, str], Setting] = {}
         plain = getattr(sys.modules[MODULE], "_ConfigEntry", None)
+        self.unset = getattr(sys.modules[MODULE], "_UNSET_SENTINEL", None)
         self.entry_class = plain and _layered_entry_class(plain)
         edits.note("", SET, partial(setattr, self, "active", False))
 
@@ -86,18 +86,19 @@ class Storage:
     def setting(self, config: Any, name: str) -> Setting:
         key = (config.__name__, name)
         if key not in self.settings:
-            with self.lock:
+            with mutex:
                 if key not in self.settings:
                     self.settings[key] = self._add_layers(config, name)
         return self.settings[key]
 
     def mark_as_set(self, config: Any, name: str) -> None:
         """torch ends a block by assigning the old value, which also brings a deleted setting back."""
+        config._is_dirty = True  # Its cached hash is stale.
         if self.entry_class:
             entry = config._config[name]
             entry.hide = False
-            if entry.user_override is sys.modules[MODULE]._UNSET_SENTINEL:
-                with self.lock:  # Or this could undo another thread's assignment.
+            if entry.user_override is self.unset:
+                with mutex:  # Or this could undo another thread's assignment.
                     entry.user_override = getattr(config, name)
 
     def _add_layers(self, config: Any, name: str) -> Setting:

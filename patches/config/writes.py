@@ -1,6 +1,8 @@
-"""Tells a plain assignment to a config module from the writes of a `with` block, by who makes it."""
+"""Tells a plain assignment to a config module from the writes of a `with` block, by who makes it.
 
-from __future__ import annotations
+This reads frames by name, for config-patch alone. It may, since that patch ends with torch 2.11: all the code that
+assigns settings there has been read and won't change. config.patch itself is never told apart in this way.
+"""
 
 import enum
 import inspect

@@ -4,14 +4,13 @@ A capture is ruined by another thread's work on the same pooled stream. It also 
 mode in which other threads' random draws raise.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 from typing import Any
 
 import torch
 
+from torchfix_fx.isolation.lock_order import cuda_generator_locks
 from torchfix_fx.patches.cuda.needs import Observer
 
 _NON_BLOCKING = 1
@@ -47,6 +46,10 @@ class _SparingGraph:
         self.graph, self.generator, self.capture_end = graph, generator, graph.capture_end
 
     def capture_begin(self, *args: Any, **kwargs: Any) -> None:
+        with cuda_generator_locks[self.generator.device.index]:  # own-streams swaps its state too.
+            self._begin(*args, **kwargs)
+
+    def _begin(self, *args: Any, **kwargs: Any) -> None:
         real, spare = self.generator.graphsafe_get_state(), self.generator.clone_state()
         self._swap(real, spare)
         is_swapped = True

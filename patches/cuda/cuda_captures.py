@@ -14,10 +14,8 @@ from typing import Any
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Steps
-from torchfix_fx.patches.cuda.gates import gate, gates
+from torchfix_fx.editing import AroundHook, Edits, Target, for_the_program
+from torchfix_fx.patches.cuda.capture_locks import by_device, capture_lock
 
 MODULE = "torch.cuda.graphs"
 EFFECTS = ['Begins a CUDA graph capture in the mode "thread_local" where the program has "global".']
@@ -25,8 +23,8 @@ EFFECTS = ['Begins a CUDA graph capture in the mode "thread_local" where the pro
 
 def apply(edits: Edits) -> None:
     _forbid_on_own_thread_only(edits)
-    _close_the_gate(edits)
-    _gate_device_wide_calls(edits)
+    _lock_captures(edits)
+    _lock_device_wide_calls(edits)
 
 
 def _forbid_on_own_thread_only(edits: Edits) -> None:
@@ -37,36 +35,36 @@ def _forbid_on_own_thread_only(edits: Edits) -> None:
         stock_begin(self, pool, "thread_local" if capture_error_mode == "global" else capture_error_mode)
 
 
-def _close_the_gate(edits: Edits) -> None:
+def _lock_captures(edits: Edits) -> None:
     block, held = sys.modules[MODULE].graph, dict[int, ExitStack]()  # By the block's id.
 
     @edits.surround(block.__enter__)
-    def begin(self: Any) -> Steps:
-        with ExitStack() as closed:
-            closed.enter_context(gate(self.capture_stream.device_index).closed())
+    def begin(self: Any) -> AroundHook:
+        with ExitStack() as locks:
+            locks.enter_context(capture_lock(self.capture_stream.device_index).exclusive())
             yield
-            held[id(self)] = closed.pop_all()
+            held[id(self)] = locks.pop_all()
 
     @edits.surround(block.__exit__)
-    def end(self: Any) -> Steps:
+    def end(self: Any) -> AroundHook:
         with held.pop(id(self), ExitStack()):
             yield
 
 
-def _gate_device_wide_calls(edits: Edits) -> None:
+def _lock_device_wide_calls(edits: Edits) -> None:
     def synchronize() -> None:
-        with gate(torch._C._cuda_getDevice()).passing():
-            torch._C._cuda_synchronize()
+        with capture_lock(torch._C._cuda_getDevice()).shared():
+            for_the_program(torch._C._cuda_synchronize)
 
     def synchronize_accelerator(device: int) -> None:
-        with gate(device).passing():
-            torch._C._accelerator_synchronizeDevice(device)
+        with capture_lock(device).shared():
+            for_the_program(torch._C._accelerator_synchronizeDevice, device)
 
     def empty_cache() -> None:
-        with ExitStack() as passes:
-            for each in list(gates.values()):
-                passes.enter_context(each.passing())
-            torch._C._cuda_emptyCache()
+        with ExitStack() as locks:
+            for each in list(by_device.values()):
+                locks.enter_context(each.shared())
+            for_the_program(torch._C._cuda_emptyCache)
 
     edits.redirect(torch.cuda.synchronize, {"torch._C._cuda_synchronize": synchronize})
     edits.redirect(

@@ -15,16 +15,14 @@ from typing import Any
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Answer, Steps
-from torchfix_fx.hook import ThreadLocal, thread_id
-from torchfix_fx.isolation import company, threads
+from torchfix_fx.editing import AroundHook, Edits, Return, Target, for_the_program
+from torchfix_fx.isolation import compiling_threads, threads
 from torchfix_fx.log import warn_once
+from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.cuda import capture as cuda_capture
-from torchfix_fx.patches.cuda.gates import gate, gates
-from torchfix_fx.patches.cuda.lanes import Lane, Lanes
+from torchfix_fx.patches.cuda.capture_locks import by_device, capture_lock
 from torchfix_fx.patches.cuda.needs import Needs, Seeds
+from torchfix_fx.patches.cuda.thread_graphs import AllGraphs, ThreadGraphs
 
 TREES, OUTPUT, EVAL_FRAME = (
     "torch._inductor.cudagraph_trees",
@@ -49,9 +47,9 @@ class _Thread(ThreadLocal):
 _thread = _Thread()
 
 
-def _may_have_company() -> bool:
+def _may_have_neighbours() -> bool:
     """A worker's capture has to allow for a main thread that only runs eager code."""
-    return company.awake or not _thread.works_for_main
+    return compiling_threads.more_than_one or not _thread.works_for_main
 
 
 class _Model:
@@ -66,7 +64,7 @@ class _Model:
             _thread.warmed.add(self)
         if _thread.seeds is not None:
             return _thread.seeds.supply_to(self.code, inputs)
-        if is_capturing or self.needs.known or not _may_have_company():
+        if is_capturing or self.needs.known or not _may_have_neighbours():
             return self.code(inputs)
         return self.needs.learn(self.code, inputs, self.device)
 
@@ -74,33 +72,35 @@ class _Model:
 class _Graphed:
     """One compiled graph: it runs through the calling thread's own recording of it."""
 
-    last_lane: Lane | None = None
+    last_used: ThreadGraphs | None = None
 
-    def __init__(self, lanes: Lanes, model: _Model, is_backward: bool, record: Callable[[Any], Any]) -> None:
-        self.lanes, self.model, self.is_backward, self.record = lanes, model, is_backward, record
+    def __init__(
+        self, all_graphs: AllGraphs, model: _Model, is_backward: bool, record: Callable[[Any], Any]
+    ) -> None:
+        self.all_graphs, self.model, self.is_backward, self.record = all_graphs, model, is_backward, record
 
     def __call__(self, inputs: Any) -> Any:
-        lane = self.lanes.current()
-        _thread.works_for_main = lane.is_of_main_thread
-        if lane is not _Graphed.last_lane:
-            _Graphed.last_lane, lane.turns = lane, lane.turns + 1
+        graphs = self.all_graphs.current()
+        _thread.works_for_main = graphs.is_of_main_thread
+        if graphs is not _Graphed.last_used:
+            _Graphed.last_used, graphs.turns = graphs, graphs.turns + 1
         if not self.is_backward:
-            lane.ran_forward = True
-        elif not lane.ran_forward:
+            graphs.ran_forward = True
+        elif not graphs.ran_forward:
             return self._without_graph(inputs, "its forward ran on another thread")
         needs = self.model.needs
-        if lane.turns > 1 and needs.generator:
+        if graphs.turns > 1 and needs.generator:
             return self._without_graph(inputs, "one of its operators draws while other threads run graphs")
-        if self not in lane.functions:
-            lane.functions[self] = self.record(inputs)
+        if self not in graphs.functions:
+            graphs.functions[self] = self.record(inputs)
         if needs.generator or not needs.seed_counts:
-            return lane.functions[self](inputs)
-        if self not in lane.seeds:
-            lane.seeds[self] = Seeds(needs.seed_counts, self.model.device)
+            return graphs.functions[self](inputs)
+        if self not in graphs.seeds:
+            graphs.seeds[self] = Seeds(needs.seed_counts, self.model.device)
         try:
-            _thread.seeds = lane.seeds[self]
+            _thread.seeds = graphs.seeds[self]
             _thread.seeds.draw()
-            return lane.functions[self](inputs)
+            return graphs.functions[self](inputs)
         finally:
             _thread.seeds = None
 
@@ -123,51 +123,54 @@ class _OwnManager:
 
 
 def apply(edits: Edits) -> None:
-    lanes = Lanes()
-    _route_to_lanes(edits, lanes)
-    _count_steps_per_thread(edits, lanes)
+    all_graphs = AllGraphs()
+    _route_to_own_graphs(edits, all_graphs)
+    _count_steps_per_thread(edits, all_graphs)
     _protect_captures(edits)
-    _free_lanes_with_the_cache(edits, lanes)
+    _free_graphs_with_the_cache(edits, all_graphs)
 
 
-def _route_to_lanes(edits: Edits, lanes: Lanes) -> None:
+def _route_to_own_graphs(edits: Edits, all_graphs: AllGraphs) -> None:
     trees = sys.modules[TREES]
     stock_graphify, stock_reset = trees.cudagraphify_impl, trees.reset_cudagraph_trees
 
     @edits.replace(trees, "get_obj")
     def get_obj(local: Any, attr_name: str) -> Any:
-        return getattr(lanes.current(), attr_name)
+        return getattr(all_graphs.current(), attr_name)
 
     @edits.replace(trees, "cudagraphify_impl")
     def cudagraphify_impl(code: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         model = _Model(code, kwargs["device_index"])
         return _Graphed(
-            lanes, model, kwargs["is_backward"], lambda first: stock_graphify(model, first, *args, **kwargs)
+            all_graphs,
+            model,
+            kwargs["is_backward"],
+            lambda first: stock_graphify(model, first, *args, **kwargs),
         )
 
     @edits.replace(trees, "reset_cudagraph_trees")
     def reset_cudagraph_trees() -> None:
-        lanes.free_idle()
-        if lanes.peek() is not None:
+        all_graphs.free_idle()
+        if all_graphs.peek() is not None:
             stock_reset()
 
     edits.redirect(
         sys.modules[OUTPUT].maybe_handle_backward_generation, {f"{TREES}.get_manager": _OwnManager}
     )
-    edits.register(threads.needs_own_backward, lanes.needs_own_backward)
+    edits.register(threads.needs_own_backward, all_graphs.needs_own_backward)
 
 
-def _count_steps_per_thread(edits: Edits, lanes: Lanes) -> None:
+def _count_steps_per_thread(edits: Edits, all_graphs: AllGraphs) -> None:
     class OwnSteps:
-        MarkStepBox = GenerationTracker = property(lambda _: lanes.steps())
+        MarkStepBox = GenerationTracker = property(lambda _: all_graphs.steps())
 
     eval_frame = sys.modules[EVAL_FRAME]
     stock_begin_call = eval_frame.install_generation_tagging_init
-    edits.follow(sys.modules[TREES], OwnSteps(), "MarkStepBox", "GenerationTracker")
+    edits.redirect_in_module(sys.modules[TREES], OwnSteps(), "MarkStepBox", "GenerationTracker")
 
     @edits.replace(eval_frame, "install_generation_tagging_init")
     def begin_call() -> None:
-        lanes.steps().generation += 1
+        all_graphs.steps().generation += 1
         stock_begin_call()
 
 
@@ -177,7 +180,7 @@ def _protect_captures(edits: Edits) -> None:
     stock_init, stock_warm_up, stock_record = manager.__init__, manager.run_eager, manager.record_function
 
     def spares_generator() -> bool:
-        return _thread.spare_generator and _may_have_company()
+        return _thread.spare_generator and _may_have_neighbours()
 
     def capture(graph: Any, **options: Any) -> Any:
         return cuda_capture.capture(graph, spares_generator(), **options)
@@ -196,12 +199,12 @@ def _protect_captures(edits: Edits) -> None:
     @edits.replace(manager, "__init__")
     def init(self: Any, device_index: int) -> None:
         _thread.spare_generator = True
-        with gate(device_index).recording():
+        with capture_lock(device_index).recording():
             stock_init(self, device_index)
 
     @edits.replace(manager, "run_eager")
     def run_eager(self: Any, new_inputs: Any, function_id: Any) -> Any:
-        with gate(self.device_index).recording():
+        with capture_lock(self.device_index).recording():
             return stock_warm_up(self, new_inputs, function_id)
 
     @edits.replace(manager, "record_function")
@@ -210,11 +213,11 @@ def _protect_captures(edits: Edits) -> None:
         needs = model.needs if isinstance(model, _Model) else Needs()
         if needs.known and model not in _thread.warmed:  # Another thread did the warm-up.
             if needs.cudnn and torch.backends.cudnn.benchmark:  # Each thread times its own algorithms.
-                return self.run_eager(new_inputs, function_id)
+                return for_the_program(self.run_eager, new_inputs, function_id)
             _create_library_handles(self.device_index, needs)
         draws = needs.generator or (needs.seed_counts and _thread.seeds is None)
         _thread.spare_generator = needs.known and not draws
-        with gate(self.device_index).recording():
+        with capture_lock(self.device_index).recording():
             return stock_record(self, new_inputs, function_id)
 
 
@@ -227,15 +230,14 @@ def _create_library_handles(device: int, needs: Needs) -> None:
             torch.conv2d(one, one)
 
 
-def _free_lanes_with_the_cache(edits: Edits, lanes: Lanes) -> None:
+def _free_graphs_with_the_cache(edits: Edits, all_graphs: AllGraphs) -> None:
     @edits.surround(torch.cuda.empty_cache)
-    def free_idle_lanes() -> Steps:
-        if not any(each.capturer == thread_id() for each in list(gates.values())):
-            lanes.free_idle()
-        elif len(lanes.all) > 1:
-            return Answer(
-                None
-            )  # A capture has just dropped every cuBLAS workspace, which others may still use.
+    def free_idle_graphs() -> AroundHook:
+        if not any(each.is_capturing_here() for each in list(by_device.values())):
+            all_graphs.free_idle()
+        elif len(all_graphs.all) > 1:
+            # A capture has just dropped every cuBLAS workspace, which others may still use.
+            return Return(None)
         yield
         return None
 

@@ -11,9 +11,8 @@ import threading
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.isolation import threads, waits
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation import progress, threads
 
 MODULE = "torch._subclasses.fake_tensor"
 _registered = threading.Event()
@@ -36,7 +35,7 @@ def _register_on_lasting_thread() -> None:
         _registered.set()
     else:
         threading.Thread(target=_register_and_stay, name="torchfix-fx device guard", daemon=True).start()
-        _registered.wait(waits.PATIENCE_SECONDS)
+        _registered.wait(progress.PATIENCE_SECONDS)
 
 
 def apply(edits: Edits) -> None:

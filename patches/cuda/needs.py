@@ -1,7 +1,5 @@
 """What a graph's code uses that matters to a capture, learnt by watching it run once."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -28,7 +26,7 @@ class Needs:
         self.generator = False  # Some other operator draws, as attention with dropout does.
 
     def learn(self, code: Code, inputs: Any, device: int) -> Any:
-        generator, seed_counts = torch.cuda.default_generators[device], list[int]()
+        generator, seed_counts = torch.cuda._get_generator(torch.device("cuda", device)), list[int]()
 
         def run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             offset = generator.get_offset()

@@ -1,7 +1,8 @@
-"""Reads Dynamo's cache, whose fields have other names in torch 2.5."""
+"""Reads Dynamo's cache, whose fields have other names in torch 2.5, and revives code without freeing it."""
 
 from __future__ import annotations
 
+import weakref
 from types import CodeType
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ import torch
 from torchfix_fx.patches.dynamo.shapes import GuardManager
 
 _UNCOUNTED = "_torchfix_fx_uncounted"
+# By id. Only Dynamo's callback can reach a code's count of compiles, so compile-once clears it there.
+revived: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
 
 
 class Entry(NamedTuple):
@@ -39,7 +42,12 @@ def is_counted(manager: object) -> bool:
     return not hasattr(manager, _UNCOUNTED)
 
 
-def renew_budget(code: CodeType) -> None:
-    """Give the code its whole recompile limit again, as freeing its entries would."""
+def revive(code: CodeType) -> None:
+    """Give the code all that freeing its entries would: its whole limits again, and another try if it was skipped."""
     for entry in entries_of(code):
         stop_counting(entry.manager)
+    revived[id(code)] = code
+    c_api = torch._C._dynamo.eval_frame
+    if hasattr(c_api, "set_code_exec_strategy"):  # From torch 2.7.
+        default = c_api._FrameAction.DEFAULT
+        c_api.set_code_exec_strategy(code, c_api._FrameExecStrategy(default, default))

@@ -8,6 +8,8 @@ Remove: when Dynamo looks again under the lock.
 
 Dynamo's callback can only run compiled code by adding a cache entry. So a waiter adds a twin of the entry
 that it found: the same code and guards, invalidated with it, and not counted against any limit.
+
+C++ lists a new entry only after the compile lock is released. So a waiter also looks at each thread's latest compile.
 """
 
 from __future__ import annotations
@@ -15,51 +17,55 @@ from __future__ import annotations
 import copy
 import dataclasses
 import sys
-import time
 import weakref
+from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from torchfix_fx import events
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Answer, Steps
-from torchfix_fx.hook import ThreadLocal, thread_id
-from torchfix_fx.isolation import company
+from torchfix_fx.editing import AroundHook, Edits, Return, Target
+from torchfix_fx.isolation import compiling_threads
+from torchfix_fx.native import ThreadLocal, thread_id
 from torchfix_fx.patches.dynamo.cache_entries import (
+    Entry,
     entries_of,
     is_counted,
     manager_field,
     manager_of,
+    revived,
     stop_counting,
 )
 from torchfix_fx.patches.dynamo.shapes import Frame, GuardManager
 
 DYNAMO = "torch._dynamo.convert_frame"
 ORIGIN = "_torchfix_fx_origin"
-LISTING_SECONDS = 2.0  # How long after its compile an entry may still be missing from the cache.
 EFFECTS = ["Notes on the guards of each compiled frame what it was compiled for."]
 
 
 class _Request:
     """One call of Dynamo's callback."""
 
-    def __init__(self, callback: object, frame: Frame) -> None:
-        self.code = frame.f_code
+    def __init__(self, callback: object, frame: Frame, frame_state: dict[str, object]) -> None:
         region = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_isolate_recompiles_id", None)
-        self.key = (_backend_of(callback), region and region())
+        self.code, self.backend, self.region = frame.f_code, _backend_of(callback), region and region()
+        self.frame_state = frame_state  # One dict for each code, until a reset frees that code's cache.
 
 
 class _Origin:
-    """What an entry was compiled for."""
+    """What an entry was compiled for. torch keeps dead guards for a while, so this keeps nothing of the user's."""
 
     def __init__(self, request: _Request, result: Any) -> None:
-        self.key, self.thread, self.time = request.key, thread_id(), time.monotonic()
+        self.region, self.frame_state, self.thread = request.region, request.frame_state, thread_id()
+        self.code, self.backend = weakref.ref(_guarded_code(result).code), weakref.ref(request.backend)
+        self.blank_result = _with(result, code=None, manager=None)
         self.twins: list[weakref.ref[GuardManager]] = []
-        # Holding the code or the manager here would keep them alive after torch._dynamo.reset().
-        self.code_id, self.blank_result = id(request.code), _with(result, code=None, manager=None)
+
+    def serves(self, request: _Request) -> bool:
+        return self.region == request.region and (
+            self.backend() is request.backend or self.backend() == request.backend
+        )
 
 
 class _Current(ThreadLocal):
@@ -67,7 +73,7 @@ class _Current(ThreadLocal):
 
 
 _current = _Current()
-_just_compiled = weakref.WeakSet[GuardManager]()  # Used under the compile lock.
+_latest = weakref.WeakValueDictionary[int, GuardManager]()  # By thread. Used under the compile lock.
 
 
 def _backend_of(callback: object) -> object:
@@ -92,34 +98,30 @@ def _with(result: Any, code: object, manager: object) -> Any:
     return changed if guarded is result else dataclasses.replace(result, guarded_code=changed)
 
 
-def _reuse(request: _Request, frame: Frame) -> Answer | None:
+def _reuse(request: _Request, frame: Frame, entries: list[Entry]) -> Return | None:
     """A result that runs code already compiled for this call."""
     # With guard collectives, a rank whose guards pass has to recompile along with the others.
     if getattr(sys.modules.get("torch._dynamo.distributed"), "_GUARD_PG", None) is not None:
         return None
-    for code, manager in entries_of(request.code):
+    for code, manager in entries:
         origin = getattr(manager, ORIGIN, None)
-        if origin and origin.key == request.key and manager.check(frame.f_locals):
+        if origin and origin.serves(request) and manager.check(frame.f_locals):
             twin = copy.copy(manager)
-            delattr(twin, ORIGIN)
+            vars(twin).pop(ORIGIN, None)
             stop_counting(twin)
             origin.twins.append(weakref.ref(twin))
             events.emit("compile-shared", code=request.code, holder=origin.thread)
-            return Answer(_with(origin.blank_result, code, twin))
+            return Return(_with(origin.blank_result, code, twin))
     return None
 
 
-def _wait_for_listing(request: _Request) -> None:
-    """Dynamo adds an entry to its cache only after it has released the compile lock, which we now hold."""
-    for manager in list(_just_compiled):
-        origin = getattr(manager, ORIGIN)
-        if origin.thread == thread_id() or origin.code_id != id(request.code):
-            continue
-        while time.monotonic() < origin.time + LISTING_SECONDS:
-            if any(entry.manager is manager for entry in entries_of(request.code)):
-                break
-            time.sleep(0.0005)
-        _just_compiled.discard(manager)
+def _perhaps_unlisted(request: _Request) -> list[Entry]:
+    origins = [(getattr(manager, ORIGIN, None), manager) for manager in list(_latest.values())]
+    return [
+        Entry(code, manager)
+        for origin, manager in origins
+        if origin and origin.frame_state is request.frame_state and (code := origin.code())
+    ]
 
 
 def apply(edits: Edits) -> None:
@@ -132,10 +134,10 @@ def _look_again(edits: Edits) -> None:
     dynamo = sys.modules[DYNAMO]
 
     @edits.surround(dynamo.CatchErrorsWrapper.__call__)
-    def before_the_lock(self: object, frame: Frame) -> Steps:
-        request, outer = _Request(self, frame), _current.request
+    def before_the_lock(self: object, frame: Frame, frame_state: dict[str, object]) -> AroundHook:
+        request, outer = _Request(self, frame, frame_state), _current.request
         # Looking here as well keeps a warm call from waiting for anyone's compile.
-        if company.awake and (reused := _reuse(request, frame)):
+        if compiling_threads.more_than_one and (reused := _reuse(request, frame, entries_of(request.code))):
             return reused
         try:
             _current.request = request
@@ -145,18 +147,21 @@ def _look_again(edits: Edits) -> None:
         return None
 
     @edits.surround(dynamo.ConvertFrameAssert.__call__)
-    def under_the_lock(frame: Frame) -> Steps:
+    def under_the_lock(frame: Frame) -> AroundHook:
         request = _current.request
         if request is None or request.code is not frame.f_code:
             return None
-        if company.awake:
-            _wait_for_listing(request)
-            if reused := _reuse(request, frame):
+        if compiling_threads.more_than_one:
+            entries = _perhaps_unlisted(request) + entries_of(request.code)
+            if reused := _reuse(request, frame, entries):
                 return reused
+        if revived.pop(id(request.code), None):
+            request.frame_state.clear()
         result = yield
         if guarded := _guarded_code(result):
-            setattr(manager_of(guarded), ORIGIN, _Origin(request, result))
-            _just_compiled.add(manager_of(guarded))
+            with suppress(TypeError):  # A backend that takes no weak reference shares no compile.
+                setattr(manager_of(guarded), ORIGIN, _Origin(request, result))
+                _latest[thread_id()] = manager_of(guarded)
         return None
 
 
@@ -186,7 +191,7 @@ def _invalidate_twins(edits: Edits) -> None:
 
     @edits.replace(checker, "invalidate")
     def invalidate(self: object, *args: Any, **kwargs: Any) -> None:
-        origin = getattr(getattr(self, manager_field(self), None), ORIGIN, None)
+        origin = getattr(getattr(self, manager_field(self), None), "__dict__", {}).pop(ORIGIN, None)
         twins = [reference() for reference in origin.twins] if origin else []
         for twin in filter(None, twins):
             holder = SimpleNamespace(check_fn=twin, guard_manager=twin)

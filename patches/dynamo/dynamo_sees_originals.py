@@ -4,9 +4,9 @@ Symptom: a compiled function that uses math.sqrt, max or an fx.wrap function rec
     fails, while another thread traces or exports.
 Cause: Dynamo guards on the identity of those functions, and reads nn.Module's methods from the class dict.
 Upstream: no report known.
-Remove: with fx-hooks, export-builtins and aot-switches, whose stand-ins it looks through.
+Remove: with fx-hooks, export-builtins and aot-switches, whose dispatchers it looks through.
 
-Sources and guards stay as torch makes them. A guard only looks through a stand-in before it tests the value.
+Sources and guards stay as torch makes them. A guard only looks through a dispatcher before it tests the value.
 """
 
 import builtins
@@ -18,9 +18,8 @@ from typing import Any
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.isolation.stand_ins import StandIn, original_of, seen
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation.dispatchers import Dispatcher, original_of, resolve
 
 VARIABLES, GUARDS = "torch._dynamo.variables", "torch._dynamo.guards"
 CLASS_LOOKUPS = ("_getattr_static", "lookup_class_mro_attr", "lookup_cls_mro_attr")
@@ -28,7 +27,7 @@ CLASS_LOOKUPS = ("_getattr_static", "lookup_class_mro_attr", "lookup_cls_mro_att
 
 def apply(edits: Edits) -> None:
     _build_from_originals(edits)
-    _guard_through_stand_ins(edits)
+    _guard_through_dispatchers(edits)
     _know_max_and_min(edits)
     _look_through_methods(edits)
 
@@ -39,27 +38,27 @@ def _build_from_originals(edits: Edits) -> None:
 
     @edits.replace(builder.VariableBuilder, "__call__")
     def build(self: object, value: object) -> object:
-        return stock_build(self, seen(value))
+        return stock_build(self, resolve(value))
 
     @edits.replace(builder.SourcelessBuilder, "create")
     def create(tx: object, value: object) -> object:
-        return stock_create(tx, seen(value))
+        return stock_create(tx, resolve(value))
 
 
-def _guard_through_stand_ins(edits: Edits) -> None:
+def _guard_through_dispatchers(edits: Edits) -> None:
     guards, fx = sys.modules[GUARDS], sys.modules["torch.fx._symbolic_trace"]
     stock_get, stock_manager = guards.GuardBuilder.get, guards.GuardBuilder.get_guard_manager_from_source
     methods = (vars(torch.nn.Module)[name] for name in ("__call__", "__getattr__"))
     usual = [*filter(callable, vars(math).values()), *methods, builtins.max, builtins.min, torch.linspace]
     usual_ids = {id(original_of(function)) for function in usual}
 
-    def may_be_covered(builder: object, value: object) -> bool:
+    def may_be_overridden(builder: object, value: object) -> bool:
         if type(value) not in (FunctionType, BuiltinFunctionType):
-            return type(value) is StandIn
-        if "_coverable_ids" not in vars(builder):  # Just once, since graphs add to FX's list for good.
+            return type(value) is Dispatcher
+        if "_overridable_ids" not in vars(builder):  # Just once, since graphs add to FX's list for good.
             wrapped = (scope.get(name) for (_, name), scope in fx._wrapped_fns_to_patch.copy().items())
-            vars(builder)["_coverable_ids"] = usual_ids | {id(original_of(each)) for each in wrapped}
-        return id(value) in vars(builder)["_coverable_ids"]
+            vars(builder)["_overridable_ids"] = usual_ids | {id(original_of(each)) for each in wrapped}
+        return id(value) in vars(builder)["_overridable_ids"]
 
     def name_of(source: Any) -> str:
         name = getattr(source, "name", source)  # The name itself, a method or a property, by release.
@@ -68,24 +67,28 @@ def _guard_through_stand_ins(edits: Edits) -> None:
     @edits.replace(guards.GuardBuilder, "get")
     def get(self: Any, source: Any, *args: Any, **kwargs: Any) -> object:
         value = stock_get(self, source, *args, **kwargs)
-        if may_be_covered(self, value):
-            vars(self).setdefault("_coverable", {})[name_of(source)] = seen(value)
-        return seen(value)
+        if may_be_overridden(self, value):
+            vars(self).setdefault("_overridable", {})[name_of(source)] = resolve(value)
+        return resolve(value)
 
     @edits.replace(guards.GuardBuilder, "get_guard_manager_from_source")
     def get_manager(self: Any, source: Any) -> Any:
-        manager, coverable = stock_manager(self, source), vars(self).get("_coverable")
-        name = name_of(source)
-        if not coverable or name not in coverable:
-            return manager
-        if isinstance(coverable[name], BuiltinFunctionType) and hasattr(source, "member"):
-            base = source.base if hasattr(source, "get_value") else name_of(source.base)
-            if self.get(base) is math:  # It never hands out a stand-in.
-                return manager
+        overridable, name = vars(self).get("_overridable"), name_of(source)
+        if not overridable or name not in overridable:
+            return stock_manager(self, source)
         kind = guards.GuardManagerType.GUARD_MANAGER
-        return manager.lambda_manager(
-            python_lambda=seen, source=name, example_value=coverable[name], guard_manager_enum=kind
-        )
+        options = {"source": name, "example_value": overridable[name], "guard_manager_enum": kind}
+        if isinstance(overridable[name], BuiltinFunctionType) and hasattr(source, "member"):
+            base = name_of(source.base)
+            if self.get(source.base if hasattr(source, "get_value") else base) is math:
+                if source.member == "pow":  # Export's own gives other values, so the guard has to notice it.
+                    return stock_manager(self, source)
+                # math's dict never holds a dispatcher, nor the hook that a trace's helper gets.
+                functions = stock_manager(self, source.base).get_generic_dict_manager(
+                    f"{base}.__dict__", None, kind
+                )
+                return functions.dict_getitem_manager(key=source.member, **options)
+        return stock_manager(self, source).lambda_manager(python_lambda=resolve, **options)
 
 
 def _know_max_and_min(edits: Edits) -> None:
@@ -102,14 +105,14 @@ def _know_max_and_min(edits: Edits) -> None:
 
 
 def _look_through_methods(edits: Edits) -> None:
-    """These lookups read a class's dict, and so get past the stand-in's own __get__."""
+    """These lookups read a class's dict, and so get past the dispatcher's own __get__."""
 
     def look_through_result(owner: type, name: str) -> None:
         stock_lookup = getattr(owner, name)
 
         @edits.replace(owner, name)
         def lookup(*args: Any, **kwargs: Any) -> object:
-            return seen(stock_lookup(*args, **kwargs))
+            return resolve(stock_lookup(*args, **kwargs))
 
     user_defined = sys.modules[f"{VARIABLES}.user_defined"]
     for variable in (user_defined.UserDefinedObjectVariable, user_defined.UserDefinedClassVariable):
@@ -118,7 +121,7 @@ def _look_through_methods(edits: Edits) -> None:
                 look_through_result(variable, name)
 
     def getattr_static(*args: Any) -> object:
-        return seen(inspect.getattr_static(*args))
+        return resolve(inspect.getattr_static(*args))
 
     utils = sys.modules["torch._dynamo.utils"]
     edits.redirect(utils.get_custom_getattr, {"inspect.getattr_static": getattr_static})
@@ -127,9 +130,9 @@ def _look_through_methods(edits: Edits) -> None:
     stock_resolve = super_variable._resolved_getattr_and_source
 
     @edits.replace(super_variable, "_resolved_getattr_and_source")
-    def resolve(*args: Any) -> tuple[object, object]:
+    def look_up_in_super(*args: Any) -> tuple[object, object]:
         found, source = stock_resolve(*args)
-        return seen(found), source
+        return resolve(found), source
 
 
 TARGETS = [

@@ -8,15 +8,16 @@ Remove: with support for torch 2.14.
 
 That state can't be made per thread from Python. Once a second thread has made a compiled call it is left
 unused, and this patch does its two jobs for each thread.
+
+It reads frames by name, and the wording of Dynamo's reasons. That is no guess here: the fault is fixed upstream, so the
+few releases that get this patch have all been read, and won't change.
 """
 
 import sys
 from typing import Any
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Answer, Steps
-from torchfix_fx.isolation import company, frames
+from torchfix_fx.editing import AroundHook, Edits, Return, Target, for_the_program
+from torchfix_fx.isolation import compiling_threads, frames
 
 MODULE, CONVERT = "torch._dynamo.eval_frame", "torch._dynamo.convert_frame"
 # A call sets the counter to START and later to OFF, and gets the value before.
@@ -36,18 +37,18 @@ def apply(edits: Edits) -> None:
 
 def _leave_override_off(edits: Edits, eval_frame: Any) -> None:
     stock_set, none = eval_frame.set_eval_frame_override, eval_frame._EvalFrameOverride.NONE
-    edits.register(company.on_wake, lambda: stock_set(none))
+    edits.register(compiling_threads.on_second_thread, lambda: stock_set(none))
 
     @edits.replace(eval_frame, "set_eval_frame_override")
     def set_override(override: object) -> object:
-        if not company.awake:
-            company.enter()
-        return stock_set(none if company.awake else override)
+        if not compiling_threads.more_than_one:
+            compiling_threads.enter()
+        return stock_set(none if compiling_threads.more_than_one else override)
 
 
 def _leave_counter_off(edits: Edits, eval_frame: Any) -> None:
     stock_set = eval_frame.set_fullgraph_compiled_frame_count
-    edits.register(company.on_wake, lambda: stock_set(OFF))
+    edits.register(compiling_threads.on_second_thread, lambda: stock_set(OFF))
 
     def compiled_nothing() -> bool:
         """Whether Dynamo is skipping every new frame, and has no code for the function that is being called."""
@@ -55,21 +56,24 @@ def _leave_counter_off(edits: Edits, eval_frame: Any) -> None:
         if not reasons or not any(skip in reason for reason in reasons for skip in SKIPS_EVERY_FRAME):
             return False
         code = getattr(next(frames.callers()).f_locals.get("fn"), "__code__", None)
-        if code is None or sys.modules["torch._dynamo.trace_rules"].check(
-            code
-        ):  # It only passes the call on.
+        # It only passes the call on.
+        if code is None or sys.modules["torch._dynamo.trace_rules"].check(code):
             return False
         return not eval_frame._debug_get_cache_entry_list(code)
 
     @edits.replace(eval_frame, "set_fullgraph_compiled_frame_count")
     def set_count(count: int) -> object:
-        if count == START and not company.awake:
-            company.enter()
-        if not company.awake:
+        if count == START and not compiling_threads.more_than_one:
+            compiling_threads.enter()
+        if not compiling_threads.more_than_one:
             return stock_set(count)
         if count == START:
             return OFF
         return NO_FRAMES if compiled_nothing() else SOME_FRAMES
+
+
+def _refuse_nested_compile() -> None:
+    raise RuntimeError("Dynamo: expected not to compile nested code in a call with fullgraph=True")
 
 
 def _skip_nested_frames(edits: Edits) -> None:
@@ -85,13 +89,13 @@ def _skip_nested_frames(edits: Edits) -> None:
         return False
 
     @edits.surround(convert.ConvertFrameAssert.__call__)
-    def skip(self: Any) -> Steps:
-        if not (company.awake and self._one_graph and is_below_compiled_code()):
+    def skip(self: Any) -> AroundHook:
+        if not (compiling_threads.more_than_one and self._one_graph and is_below_compiled_code()):
             return None
         if not dynamo.config.error_on_dynamo_callback_in_fullgraph_compiled_code:
-            return Answer(convert.ConvertFrameReturn(apply_to_code=False))
+            return Return(convert.ConvertFrameReturn(apply_to_code=False))
         if (yield).guarded_code is not None:
-            raise RuntimeError("Dynamo: expected not to compile nested code in a call with fullgraph=True")
+            for_the_program(_refuse_nested_compile)
         return None
 
 

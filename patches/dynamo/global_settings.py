@@ -8,8 +8,6 @@ Remove: when a compile restores only its own changes.
 A compile that such a change overlapped may have traced with either value, so it is done again.
 """
 
-from __future__ import annotations
-
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -18,13 +16,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.functions import mentions
-from torchfix_fx.editing.hooks import Answer, Steps
+from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, for_the_program, mentions
 from torchfix_fx.editing.probe import in_torch
-from torchfix_fx.hook import ThreadLocal
-from torchfix_fx.isolation import company, forks
+from torchfix_fx.isolation import compiling_threads
+from torchfix_fx.native import ThreadLocal, mutex
 from torchfix_fx.patches.dynamo.shapes import GlobalState
 
 DYNAMO = "torch._dynamo.convert_frame"
@@ -65,7 +60,7 @@ class _Journal:
     """Counts the writes that threads make outside their own compiles."""
 
     def __init__(self) -> None:
-        self.lock, self.own = forks.new_lock(), _Own()
+        self.own = _Own()
         self.writes_begun, self.writes_ended = Counter[str](), Counter[str]()
         self.changes = 0
 
@@ -75,12 +70,12 @@ class _Journal:
             yield
             return
         before = sys.modules[DYNAMO].GlobalStateGuard()
-        with self.lock:
+        with mutex:
             self.writes_begun[setting] += 1
         try:
             yield
         finally:
-            with self.lock:
+            with mutex:
                 self.writes_ended[setting] += 1
                 self.changes += not before.check()
 
@@ -88,7 +83,7 @@ class _Journal:
     def compiling(self) -> Iterator[_Start]:
         outer = self.own.compile
         try:
-            with self.lock:
+            with mutex:
                 state = sys.modules[DYNAMO].GlobalStateGuard()
                 self.own.compile = _Start(self.writes_ended.copy(), self.changes, state)
             yield self.own.compile
@@ -97,7 +92,7 @@ class _Journal:
 
     def unless_others_wrote(self, setting: str, restore: Callable[..., object]) -> Callable[..., None]:
         def restore_own(*args: object, **kwargs: object) -> None:
-            with self.lock:
+            with mutex:
                 start = self.own.compile
                 if start is None or self.writes_begun[setting] == start.writes_ended[setting]:
                     restore(*args, **kwargs)
@@ -106,7 +101,7 @@ class _Journal:
 
     def may_explain_failure(self, start: _Start) -> bool:
         # The state also has settings with no Python setter, such as the thread count.
-        others_at_work = company.awake or self.writes_begun != start.writes_ended
+        others_at_work = compiling_threads.more_than_one or self.writes_begun != start.writes_ended
         return self.changes != start.changes or (others_at_work and not start.state.check())
 
 
@@ -120,26 +115,28 @@ def apply(edits: Edits) -> None:
     @edits.surround(dynamo.ConvertFrameAssert.__call__)
     def repeat_if_disturbed(
         self: Any, frame: object, cache_entry: object, hooks: object, frame_state: object, skip: int
-    ) -> Steps:
+    ) -> AroundHook:
         may_repeat = journal.own.attempt < ATTEMPTS
         with journal.compiling() as start:
             try:
                 yield
                 if not may_repeat or journal.changes == start.changes:
                     return None
-            except Exception:
-                if not may_repeat or not journal.may_explain_failure(start):
+            except Failed as failure:
+                if not (
+                    may_repeat and isinstance(failure.error, Exception) and journal.may_explain_failure(start)
+                ):
                     raise
         try:
             journal.own.attempt += 1
-            return Answer(self(frame, cache_entry, hooks, frame_state, skip=skip))
+            return Return(for_the_program(self, frame, cache_entry, hooks, frame_state, skip=skip))
         finally:
             journal.own.attempt -= 1
 
     if hasattr(dynamo, "fullgraph_capture"):
 
         @edits.surround(dynamo.fullgraph_capture)
-        def strict_export() -> Steps:
+        def strict_export() -> AroundHook:
             with journal.compiling():
                 yield
 
@@ -147,7 +144,7 @@ def apply(edits: Edits) -> None:
 def _note_writes(edits: Edits, journal: _Journal) -> None:
     def note_calls(setter: object, setting: str) -> None:
         @edits.surround(setter)
-        def note() -> Steps:
+        def note() -> AroundHook:
             with journal.writing(setting):
                 yield
 
@@ -155,7 +152,7 @@ def _note_writes(edits: Edits, journal: _Journal) -> None:
         note_calls(in_torch(name), setting)
 
     @edits.surround(torch.backends.cuda.cuBLASModule.__setattr__)
-    def note_tf32(name: str) -> Steps:
+    def note_tf32(name: str) -> AroundHook:
         if name in ("allow_tf32", "fp32_precision"):
             with journal.writing(TF32):
                 yield

@@ -11,16 +11,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.isolation import waits
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation import lock_order
+from torchfix_fx.isolation.locks import Lock
 
 MODULE = "torch._inductor.pattern_matcher"
 EFFECTS = ["Puts a lock around the lazy_init function of each of Inductor's passes, as it is defined."]
 
 
 def apply(edits: Edits) -> None:
-    matcher, lock = sys.modules[MODULE], waits.Lock()
+    matcher, lock = sys.modules[MODULE], Lock(lock_order.PATTERNS)
     stock_decorator = matcher.init_once_fakemode
 
     @edits.replace(matcher, "init_once_fakemode")
@@ -29,7 +29,7 @@ def apply(edits: Edits) -> None:
 
         @functools.wraps(cached)
         def lazy_init(*args: Any, **kwargs: Any) -> object:
-            with waits.turn(lock, "registering Inductor's patterns"):
+            with lock.hold(patch=edits.patch):
                 return cached(*args, **kwargs)
 
         vars(lazy_init).update(cache_clear=cached.cache_clear, cache_info=cached.cache_info)

@@ -10,15 +10,15 @@ Both steps are pure Python, so threads gained nothing by overlapping there. Kern
 
 import sys
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.isolation import waits
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation import lock_order
+from torchfix_fx.isolation.locks import Lock
 
 MODULE = "torch._inductor.graph"
 
 
 def apply(edits: Edits) -> None:
-    lowering, take_turns = sys.modules[MODULE].GraphLowering, waits.taking_turns("Inductor's lowering")
+    lowering, take_turns = sys.modules[MODULE].GraphLowering, Lock(lock_order.LOWERING).around()
     edits.surround(lowering.run)(take_turns)
     edits.surround(lowering.codegen)(take_turns)
 

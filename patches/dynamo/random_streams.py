@@ -1,26 +1,22 @@
-"""Extends unseeded-streams to seeded streams, and to Python's random module. Opt-in.
+"""Keeps a compile from rewinding a seeded stream, or Python's random module, under other threads. Opt-in.
 
 Symptom: a seeded torch.rand, or random.random, hands out the same numbers twice while another thread compiles.
 Cause: a compile saves the streams and restores them, to hide the numbers that it draws itself.
 Upstream: no report known.
 Remove: when the compiler draws from streams of its own.
 
-Nothing says which thread drew a number. So the rewind is skipped whenever another thread has used the CPU,
-and then numbers that the compiler drew do move a seeded stream. That is why this is opt-in.
+For torch's streams it brings in own-streams, with which the compiler draws from a copy. That is exact. For Python's,
+nothing says which thread drew a number. So that rewind is skipped whenever another thread has used the CPU, and then
+numbers that the compiler drew do move the stream.
 """
-
-from __future__ import annotations
 
 import random
 import sys
 from typing import Any, NamedTuple
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.functions import mentions
-from torchfix_fx.editing.hooks import Steps
-from torchfix_fx.hook import ThreadLocal
+from torchfix_fx.editing import AroundHook, Edits, Target, mentions
 from torchfix_fx.isolation.cpu_clocks import Clocks
+from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.dynamo import unseeded_streams
 
 DYNAMO = "torch._dynamo.convert_frame"
@@ -42,7 +38,6 @@ def _rewind(state: tuple[Any, ...]) -> None:
 
 def apply(edits: Edits) -> None:
     dynamo = sys.modules[DYNAMO]
-    edits.register(unseeded_streams.may_move, lambda device_type: True)
     if mentions(dynamo.preserve_global_state, "random.setstate"):
         edits.redirect(dynamo.preserve_global_state, {"random.setstate": _rewind})
     else:
@@ -54,10 +49,9 @@ def _intercept_rewind_from_cpp(edits: Edits, dynamo: Any) -> None:
     stock_setstate, own = random.setstate, _Own()
 
     @edits.surround(dynamo.CatchErrorsWrapper.__call__)
-    def note_state() -> Steps:
-        start = _Start(
-            Clocks(), random.getstate()
-        )  # Later than C++ saved it, so past others' draws in between.
+    def note_state() -> AroundHook:
+        # Later than C++ saved it, so past others' draws in between.
+        start = _Start(Clocks(), random.getstate())
         try:
             yield
         finally:

@@ -12,9 +12,8 @@ import sys
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.isolation import company
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation import compiling_threads
 
 MODULE = "torch._dynamo.eval_frame"
 
@@ -40,12 +39,12 @@ def _pass_backward_compiles(edits: Edits) -> None:
         try:
             dynamo.callback_handler.clear()
         except AssertionError:  # It has cleared them by then.
-            if not company.others():
+            if not compiling_threads.others():
                 raise
 
     def clear_times() -> None:
         times = dynamo.utils.compilation_time_metrics
-        if not company.others():
+        if not compiling_threads.others():
             times.clear()
         for phase in list(times):  # A compile looks its phase up again as it ends.
             times[phase] = []

@@ -7,6 +7,9 @@ Remove: with support for torch 2.15.
 
 If another thread is inside a call, the entries are invalidated, as torch does when a guarded object dies, and
 not freed. The next reset that meets no such thread frees what is left of them.
+
+Recording who is inside would slow every warm call, so this reads stacks, and keeps old guards by the clock. It may,
+since the releases that get it have all been read and won't change. A doubt only ever keeps an entry longer.
 """
 
 import sys
@@ -16,13 +19,9 @@ from functools import partial
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-import torch
-
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Steps
-from torchfix_fx.hook import thread_id
-from torchfix_fx.isolation import company, frames, threads, waits
+from torchfix_fx.editing import AroundHook, Edits, Target
+from torchfix_fx.isolation import blocks, compiling_threads, frames, threads
+from torchfix_fx.native import thread_id
 from torchfix_fx.patches.dynamo import cache_entries, second_thread
 
 DYNAMO, EVAL_FRAME = "torch._dynamo", "torch._dynamo.eval_frame"
@@ -41,7 +40,7 @@ class _Reset:
         self.retired: deque[tuple[float, object]] = deque()
 
     def begin(self) -> None:
-        stacks = frames.stacks() if company.others() else {}
+        stacks = frames.stacks() if compiling_threads.others() else {}
         self.others_inside = any(
             _may_be_inside(stack) for thread, stack in stacks.items() if thread != thread_id()
         )
@@ -59,31 +58,28 @@ class _Reset:
             self.retired.append((time.monotonic() + KEEP_SECONDS, entry.manager))
             holder = SimpleNamespace(guard_manager=entry.manager)
             sys.modules[f"{DYNAMO}.guards"].CheckFunctionManager.invalidate(holder, "Dynamo's cache")
-        cache_entries.renew_budget(code)
-        c_api = torch._C._dynamo.eval_frame
-        default = c_api._FrameAction.DEFAULT  # Code that had used up its limit is compiled again.
-        return c_api.set_code_exec_strategy(code, c_api._FrameExecStrategy(default, default))
+        return cache_entries.revive(code)
 
 
-def _wait_at_the_door() -> None:
-    with waits.turn(company.door, "a reset of Dynamo"):
+def _wait_for_the_reset() -> None:
+    with compiling_threads.new_call_lock.hold(share="calls"):
         pass
 
 
 def apply(edits: Edits) -> None:
-    dynamo, reset = sys.modules[DYNAMO], _Reset()
+    dynamo, reset, lock = sys.modules[DYNAMO], _Reset(), compiling_threads.new_call_lock
 
-    def keep_new_calls_out() -> Steps:
-        if company.door.raw._is_owned():  # One of the two functions is calling the other, or we are alone.
+    def keep_new_calls_out() -> AroundHook:
+        if blocks.own(lock):  # One of the two functions is calling the other, or we are alone.
             return None
-        with threads.compile_lock(), waits.turn(company.door, "a reset of Dynamo"):
+        with threads.compile_lock(), lock.hold():  # Both functions begin by taking the first.
             try:
-                second_thread.listen(_wait_at_the_door)
+                second_thread.listen(_wait_for_the_reset)
                 reset.begin()
                 yield
             finally:
                 reset.others_inside = False
-                second_thread.stop_listening(_wait_at_the_door)
+                second_thread.stop_listening(_wait_for_the_reset)
 
     edits.surround(dynamo.reset)(keep_new_calls_out)
     edits.surround(dynamo.reset_code_caches)(keep_new_calls_out)

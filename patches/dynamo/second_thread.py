@@ -6,20 +6,15 @@ Upstream: not a fault of torch.
 Remove: with the last patch that needs it.
 """
 
-import importlib
 import sys
 from collections.abc import Callable
-from typing import Any
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.functions import mentions
-from torchfix_fx.hook import ThreadLocal
-from torchfix_fx.isolation import company, forks
+from torchfix_fx.editing import Contained, Edits, Target, mentions
+from torchfix_fx.isolation import compiling_threads
+from torchfix_fx.native import ThreadLocal, mutex
 
 GUARD, EVAL_FRAME = "torch._dynamo.mutation_guard", "torch._dynamo.eval_frame"
 
-_lock = forks.new_lock()
 _listeners: tuple[Callable[[], object], ...] = ()
 _name = "Module"  # A global that each compiled call reads as it begins, and that nothing else there reads.
 
@@ -27,29 +22,31 @@ _name = "Module"  # A global that each compiled call reads as it begins, and tha
 class _OnFirstCall:
     def __get__(self, visitor: "_Visitor", owner: type) -> object:
         value = getattr(sys.modules[GUARD], _name)
-        if company.enter():
-            vars(visitor)[_name] = value  # Later calls find it there, and run no Python.
+        with Contained("second-thread"):
+            if compiling_threads.enter():
+                vars(visitor)[_name] = value  # Later calls find it there, and run no Python.
         return value
 
 
 def _on_every_call(visitor: "_Visitor") -> object:
-    company.enter()
-    for listener in _listeners:
-        listener()
+    with Contained("second-thread"):
+        compiling_threads.enter()
+        for listener in _listeners:
+            listener()
     return getattr(sys.modules[GUARD], _name)
 
 
 def listen(listener: Callable[[], object]) -> None:
     """Call this at the start of every compiled call. With no listener, that costs nothing."""
     global _listeners
-    with _lock:
+    with mutex:
         _listeners += (listener,)
         setattr(_Visitor, _name, property(_on_every_call))
 
 
 def stop_listening(listener: Callable[[], object]) -> None:
     global _listeners
-    with _lock:
+    with mutex:
         _listeners = tuple(each for each in _listeners if each is not listener)
         if not _listeners:
             setattr(_Visitor, _name, _OnFirstCall())
@@ -57,9 +54,6 @@ def stop_listening(listener: Callable[[], object]) -> None:
 
 class _Visitor(ThreadLocal):
     """Compiled calls now fetch that global from here."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return importlib.import_module, (GUARD,)  # cloudpickle saves a compiled function's code.
 
 
 def apply(edits: Edits) -> None:

@@ -1,4 +1,4 @@
-"""Shows Dynamo torch's own code where other patches have changed it.
+"""Shows Dynamo torch's own code where other patches have changed it, and keeps it out of their bookkeeping.
 
 Symptom: none on stock torch. Without this, compiled code that calls a patched function would trace the patch.
 Cause: Dynamo inlines some of torch's functions, and anything that lies outside the folders that it skips.
@@ -11,23 +11,42 @@ import sys
 from types import CodeType
 from typing import Any
 
-from torchfix_fx.editing import modules, rewrite
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import SET, Edits
-from torchfix_fx.editing.hooks import Answer, Steps
+from torchfix_fx.editing import AroundHook, Edits, Return, Target, modules, rewrite
+from torchfix_fx.editing.edits import SET
+from torchfix_fx.isolation import compiling_threads, lock_order
 
 FUNCTIONS, CONVERT, RULES = (
     "torch._dynamo.variables.functions",
     "torch._dynamo.symbolic_convert",
     "torch._dynamo.trace_rules",
 )
-# Where the objects that compiled code can meet are defined: stand-ins and config.patch blocks.
-OUR_FOLDERS = (("torchfix_fx", "isolation"), ("torchfix_fx.patches", "config"))
+CALLBACK = "torch._dynamo.convert_frame"
+# Where the objects that compiled code can meet are defined: stand-ins, dispatchers, config.patch blocks and jobs.
+OUR_FOLDERS = (
+    ("torchfix_fx", "editing"),
+    ("torchfix_fx", "isolation"),
+    ("torchfix_fx.patches", "config"),
+    ("torchfix_fx.patches", "threads"),
+)
 
 
 def apply(edits: Edits) -> None:
     _inline_stock_code(edits)
     _skip_our_folders(edits)
+    _compile_nothing_under_our_locks(edits)
+
+
+def _compile_nothing_under_our_locks(edits: Edits) -> None:
+    """Inside a compiled call any frame goes to Dynamo, even one of a Counter or a finalizer."""
+    convert = sys.modules[CALLBACK]
+
+    @edits.surround(convert.CatchErrorsWrapper.__call__, part="compile_lock")
+    def run_as_it_is() -> AroundHook:
+        if lock_order.forbids_compiling(compiling_threads.more_than_one):
+            result = getattr(convert, "ConvertFrameReturn", None)  # From torch 2.7.
+            return Return(result and result(apply_to_code=False))
+        lock_order.check(lock_order.TORCH_COMPILE_LOCK)
+        yield
 
 
 def _inline_stock_code(edits: Edits) -> None:
@@ -40,13 +59,13 @@ def _inline_stock_code(edits: Edits) -> None:
 
     # The stock code reads a global that is now per thread. Its source is already the module's attribute.
     @edits.surround(sys.modules[CONVERT].InliningInstructionTranslator._load_global)
-    def load_own_value(self: Any, inst: Any) -> Steps:
+    def load_own_value(self: Any, inst: Any) -> AroundHook:
         if modules.is_forwarded(self.f_globals.get("__name__"), inst.argval):
             module, module_variable, source = self.get_globals_source_and_value(inst.argval)
             if not self.output.side_effects.has_pending_mutation_of_attr(module_variable, inst.argval):
                 builder = sys.modules["torch._dynamo.variables.builder"].VariableBuilder(self, source)
                 self.push(builder(getattr(module, inst.argval)))
-                return Answer(None)
+                return Return(None)
         yield
         return None
 
@@ -71,6 +90,7 @@ def _skip_our_folders(edits: Edits) -> None:
 
 
 TARGETS = [
+    Target(f"{CALLBACK}:CatchErrorsWrapper.__call__"),
     Target(f"{RULES}:SKIP_DIRS"),
     Target(f"{RULES}:_recompile_re", ""),
     Target(f"{FUNCTIONS}:UserFunctionVariable.get_code", "self"),

@@ -9,9 +9,7 @@ Remove: when export hooks only its own module.
 import sys
 from collections.abc import Callable
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.functions import mentions
+from torchfix_fx.editing import Edits, Target, mentions
 
 MODULE, HOOKS = "torch.nn.modules.module", "_global_buffer_registration_hooks"
 

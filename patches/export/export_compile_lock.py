@@ -4,31 +4,32 @@ Symptom: a strict export fails beside a compile, or makes the compile fail.
 Cause: strict export runs Dynamo, which is not thread-safe, without its lock.
 Upstream: no report known.
 Remove: when torch takes the lock there.
+
+Nobody can give up on torch's own lock, and code that an export runs may wait for a thread that compiles. So this uses a
+lock of the package's, which compiles and resets share before they take torch's.
 """
 
 import sys
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Steps
-from torchfix_fx.isolation import waits
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation.compiling_threads import dynamo_lock
 
 DYNAMO = "torch._dynamo.convert_frame"
 
 
-def _under_compile_lock() -> Steps:
-    with waits.turn(waits.CompileLock(), "a compile"):
-        yield
-
-
 def apply(edits: Edits) -> None:
-    dynamo = sys.modules[DYNAMO]
-    edits.surround(dynamo.fullgraph_capture)(_under_compile_lock)
-    edits.surround(dynamo.CheckFunctionManager.__init__)(_under_compile_lock)  # Guards share one scope.
+    convert, dynamo = sys.modules[DYNAMO], sys.modules["torch._dynamo"]
+    alone, shared = dynamo_lock.around(), dynamo_lock.around(share="under torch's lock")
+    edits.surround(convert.fullgraph_capture)(alone)
+    edits.surround(convert.CheckFunctionManager.__init__)(alone)  # Guards share one scope.
+    edits.surround(convert.CatchErrorsWrapper.__call__, part="compile_lock")(shared)
+    edits.surround(dynamo.reset)(shared)
+    edits.surround(dynamo.reset_code_caches)(shared)
 
 
 TARGETS = [
-    Target(f"{DYNAMO}:compile_lock"),
+    Target(f"{DYNAMO}:CatchErrorsWrapper.__call__"),
+    Target("torch._dynamo:reset_code_caches"),
     Target(f"{DYNAMO}:CheckFunctionManager.__init__", "self, f_code, output_graph.*"),
     Target(f"{DYNAMO}:fullgraph_capture", "(frame|mod, args, kwargs).*"),
 ]

@@ -5,14 +5,13 @@ Cause: strict export begins with torch._dynamo.reset(), though it uses none of D
 Upstream: no report known.
 Remove: when it no longer does.
 
-Once a second thread is at work the compiled code stays, and only the recompile limits start afresh.
+Once a second thread is at work the compiled code stays. All that a reset would give another chance gets one.
 """
 
 import sys
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.isolation import company
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation import compiling_threads, threads
 from torchfix_fx.patches.dynamo import cache_entries
 
 MODULE = "torch._dynamo.functional_export"
@@ -20,17 +19,29 @@ MODULE = "torch._dynamo.functional_export"
 
 def _reset_if_alone() -> None:
     dynamo = sys.modules["torch._dynamo"]
-    with company.while_alone() as alone:
-        if alone:
-            dynamo.reset()
-            return
-    for reference in list(dynamo.convert_frame.input_codes.seen):
-        if code := reference():
-            cache_entries.renew_budget(code)
+    with compiling_threads.dynamo_lock.hold():
+        compiling_threads.enter()
+        if not compiling_threads.more_than_one:
+            # The reset takes the first anyway.
+            with threads.compile_lock(), compiling_threads.no_newcomers():
+                if not compiling_threads.more_than_one:
+                    return dynamo.reset()
+        for reference in dynamo.convert_frame.input_codes.seen + dynamo.convert_frame.output_codes.seen:
+            if code := reference():
+                cache_entries.revive(code)
+        dynamo.reset_code_state()  # Which sizes have turned out to be dynamic.
+        dynamo.TensorifyState.clear()
+        dynamo.utils.warn_once_cache.clear()
 
 
 def apply(edits: Edits) -> None:
-    edits.redirect(sys.modules[MODULE]._dynamo_graph_capture_for_export, {"reset": _reset_if_alone})
+    reset = edits.with_fallback(_reset_if_alone, sys.modules["torch._dynamo"].reset)
+    edits.redirect(sys.modules[MODULE]._dynamo_graph_capture_for_export, {"reset": reset})
 
 
-TARGETS = [Target(f"{MODULE}:_dynamo_graph_capture_for_export", "mod(, constraints, dynamic_shapes)?")]
+TARGETS = [
+    Target("torch._dynamo:reset_code_state"),
+    Target("torch._dynamo:TensorifyState.clear"),
+    Target("torch._dynamo.utils:warn_once_cache"),
+    Target(f"{MODULE}:_dynamo_graph_capture_for_export", "mod(, constraints, dynamic_shapes)?"),
+]

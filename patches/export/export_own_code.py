@@ -14,9 +14,8 @@ from typing import Any
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.isolation import company
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation import compiling_threads
 from torchfix_fx.patches.dynamo import cache_entries
 
 MODULE = "torch._dynamo.eval_frame"
@@ -49,20 +48,22 @@ def apply(edits: Edits) -> None:
     eval_frame = sys.modules[MODULE]
 
     def remove_from_cache(model: Any) -> None:
-        with company.while_alone() as alone:
-            if alone or not _only_calls_forward(model):
+        if not any(hasattr(each, "__code__") for each in (model, getattr(model, "forward", None))):
+            return eval_frame.remove_from_cache(model)  # It resets Dynamo, whose lock comes before ours.
+        with compiling_threads.no_newcomers():
+            if not compiling_threads.more_than_one or not _only_calls_forward(model):
                 eval_frame.remove_from_cache(model)
             else:
-                cache_entries.renew_budget(model.forward.__code__)
+                cache_entries.revive(model.forward.__code__)
 
     def optimize_assert(*args: Any, **kwargs: Any) -> Callable[[Any], object]:
         optimize = eval_frame.optimize_assert(*args, **kwargs)
 
         def optimize_copy(model: Any) -> object:
-            use_copy = company.awake and _only_calls_forward(model)
+            use_copy = compiling_threads.more_than_one and _only_calls_forward(model)
             return optimize(_with_own_code(model.forward) if use_copy else model)
 
-        return optimize_copy
+        return edits.with_fallback(optimize_copy, optimize)
 
     edits.redirect(
         eval_frame.export, {"remove_from_cache": remove_from_cache, "optimize_assert": optimize_assert}

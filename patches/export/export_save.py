@@ -11,9 +11,8 @@ import sys
 from collections import Counter
 from typing import Any
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.isolation import forks
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.native import mutex
 
 MODULE = "torch._export.serde.serialize"
 
@@ -22,19 +21,19 @@ class _SharedReducers:
     """Takes the place of copyreg's table. A reducer stays until the last save that needs it ends."""
 
     def __init__(self) -> None:
-        self.lock, self.users = forks.new_lock(), Counter[type]()
+        self.users = Counter[type]()
 
     def register(self, kind: type, reducer: Any) -> None:
-        with self.lock:
+        with mutex:
             self.users[kind] += 1
             copyreg.pickle(kind, reducer)
 
     def __contains__(self, kind: type) -> bool:
-        with self.lock:
+        with mutex:
             return kind in copyreg.dispatch_table and not self.users[kind]
 
     def __delitem__(self, kind: type) -> None:
-        with self.lock:
+        with mutex:
             self.users[kind] -= 1
             if not self.users[kind]:
                 del copyreg.dispatch_table[kind]

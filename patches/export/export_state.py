@@ -8,27 +8,30 @@ Remove: when export keeps that state per call.
 
 import sys
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
+from torchfix_fx.editing import Edits, Target, context_with_fallback
 from torchfix_fx.isolation import switches
+from torchfix_fx.isolation.thread_values import empty, none, per_thread
 
 MODULE = "torch.export._trace"
-FAKE_TENSORS = "_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT"
 
 
 def apply(edits: Edits) -> None:
-    trace, proxy_tensor = sys.modules[MODULE], sys.modules["torch.fx.experimental.proxy_tensor"]
-    edits.per_thread(trace, _EXPORT_FLAGS=lambda: None, _EXPORT_MODULE_HIERARCHY=lambda: None)
-    if hasattr(proxy_tensor, FAKE_TENSORS):
-        edits.per_thread(proxy_tensor, **{FAKE_TENSORS: dict})
+    trace = sys.modules[MODULE]
+    per_thread(edits, TARGETS)
     for name in ("_ignore_backend_decomps", "_temp_disable_texpr_fuser"):
-        edits.replace(trace, name, everywhere=True)(switches.nested(edits, getattr(trace, name)))
+        stock = getattr(trace, name)
+        edits.replace(trace, name, everywhere=True)(
+            context_with_fallback(edits.patch, switches.nested(stock), stock)
+        )
 
 
 TARGETS = [
-    Target(f"{MODULE}:_EXPORT_MODULE_HIERARCHY"),
+    Target(f"{MODULE}:_EXPORT_FLAGS", idle=none),
+    Target(f"{MODULE}:_EXPORT_MODULE_HIERARCHY", idle=none),
+    Target(
+        "torch.fx.experimental.proxy_tensor:_FAKE_TENSOR_ID_TO_PROXY_MAP_FOR_EXPORT", since="2.9", idle=empty
+    ),
     Target(f"{MODULE}:_log_export_wrapper", "fn"),
     Target(f"{MODULE}:_ignore_backend_decomps", ""),
     Target(f"{MODULE}:_temp_disable_texpr_fuser", ""),
-    Target("torch.fx.experimental.proxy_tensor:make_fx"),
 ]

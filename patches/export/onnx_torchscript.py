@@ -8,28 +8,17 @@ Remove: with that exporter.
 
 import sys
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.hook import ThreadLocal
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation.thread_values import ThreadAttribute
 from torchfix_fx.patches.export import torchscript_turns
 
 OLD, NEW = "torch.onnx.utils", "torch.onnx._internal.torchscript_exporter.utils"
 
 
-class _OwnFlag(ThreadLocal):
-    value = False
-
-    def __get__(self, state: object, owner: type | None = None) -> bool:
-        return self.value
-
-    def __set__(self, state: object, value: bool) -> None:
-        self.value = value
-
-
 def apply(edits: Edits) -> None:
     exporter = sys.modules.get(NEW) or sys.modules[OLD]
-    edits.surround(exporter._export)(torchscript_turns.take_turns)
-    edits.set(type(exporter.GLOBALS), "_in_onnx_export", _OwnFlag())
+    edits.surround(exporter._export)(torchscript_turns.lock.around())
+    edits.set(type(exporter.GLOBALS), "_in_onnx_export", ThreadAttribute("_in_onnx_export", idle=bool))
 
 
 TARGETS = [

@@ -10,16 +10,16 @@ The step is pure Python and runs none of the model's code. Tracing the models st
 
 import sys
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.isolation import waits
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation import lock_order
+from torchfix_fx.isolation.locks import Lock
 
 MODULE = "torch.onnx._internal.exporter._core"
 
 
 def apply(edits: Edits) -> None:
     translate = sys.modules[MODULE]._exported_program_to_onnx_program
-    edits.surround(translate)(waits.taking_turns("a translation to ONNX"))
+    edits.surround(translate)(Lock(lock_order.ONNX).around())
 
 
 TARGETS = [Target(f"{MODULE}:_exported_program_to_onnx_program", "exported_program.*")]

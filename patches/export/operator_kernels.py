@@ -13,11 +13,10 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import SET, Edits
-from torchfix_fx.editing.hooks import Steps
-from torchfix_fx.hook import ThreadLocal
+from torchfix_fx.editing import AroundHook, Edits, Target
+from torchfix_fx.editing.edits import SET
 from torchfix_fx.isolation import switches
+from torchfix_fx.native import ThreadLocal
 
 PROGRAM, FAKE = "torch.export.exported_program", "torch._subclasses.fake_impls"
 TABLES = ("py_kernels", "_dispatch_cache")
@@ -65,7 +64,7 @@ def apply(edits: Edits) -> None:
     place = [check for check, _ in checks].index(fake.op_implementations_dict.__contains__)
     edits.note(f"{FAKE}:op_implementations_checks", SET, partial(checks.__setitem__, place, checks[place]))
     checks[place] = (own.has_rule, checks[place][1])
-    edits.follow(fake, own, "op_implementations_dict")
+    edits.redirect_in_module(fake, own, "op_implementations_dict")
 
     @contextmanager
     def properties() -> Iterator[None]:  # Only for the while, since every traced operator reads them.
@@ -77,9 +76,9 @@ def apply(edits: Edits) -> None:
         finally:
             temporary.undo()
 
-    tables_per_thread = switches.nested(edits, properties)
+    tables_per_thread = switches.nested(properties)
 
-    def on_own_copies(operators: Any) -> Steps:
+    def on_own_copies(operators: Any) -> AroundHook:
         with tables_per_thread() if operators else nullcontext(), own.copies(operators):
             yield
 

@@ -4,21 +4,41 @@ Symptom: "Can't redefine method", a class that "already exists", or a crash.
 Cause: every scripted module is compiled into one C++ compilation unit, which has no lock.
 Upstream: no report known.
 Remove: with TorchScript.
+
+Scripting and tracing run the user's code throughout, so they hold the lock across it. A load reads its file first.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.isolation import waits
+from torchfix_fx.editing import Edits, Target, for_the_program
+from torchfix_fx.isolation import lock_order
+from torchfix_fx.isolation.locks import Lock
 
-take_turns = waits.taking_turns("TorchScript or an ONNX export")
+lock = Lock(lock_order.TORCHSCRIPT, lends_at_once=False)
+
+
+def _in_turn(owner: object, name: str) -> Callable[..., Any]:
+    def call(*args: Any) -> Any:
+        with lock.hold(patch="torchscript-turns"):
+            return for_the_program(getattr(owner, name), *args)
+
+    return call
 
 
 def apply(edits: Edits) -> None:
     jit = torch.jit  # torch 2.16 has these under their private names only.
-    for function in (jit._script.script, jit._serialization.load, jit._trace.trace_module):
-        edits.surround(function)(take_turns)
+    edits.surround(jit._script.script)(lock.around())
+    edits.surround(jit._trace.trace_module)(lock.around())
+    steps = {
+        f"torch._C.{name}": _in_turn(torch._C, name)
+        for name in ("import_ir_module", "import_ir_module_from_buffer")
+    }
+    edits.redirect(
+        jit._serialization.load, {**steps, "wrap_cpp_module": _in_turn(jit._serialization, "wrap_cpp_module")}
+    )
 
 
 TARGETS = [

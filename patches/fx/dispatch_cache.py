@@ -10,18 +10,17 @@ Remove: when the assertion goes, and export walks a copy.
 import sys
 from typing import Any
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.isolation import forks
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.native import mutex
 
 
 def apply(edits: Edits) -> None:
-    ops, lock = sys.modules["torch._ops"], forks.new_lock()
+    ops = sys.modules["torch._ops"]
     stock_resolve, stock_cached_ops = ops.OpOverload._get_dispatch, ops.get_cached_ops
 
     @edits.replace(ops.OpOverload, "_get_dispatch")
     def resolve(self: Any, key: Any) -> Any:
-        with lock:  # Only a cache miss comes here, and it runs no user code.
+        with mutex:  # Only a cache miss comes here, and it runs no user code.
             cached = self._dispatch_cache.get(key)
             return stock_resolve(self, key) if cached is None else cached
 

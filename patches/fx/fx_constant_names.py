@@ -9,23 +9,15 @@ Remove: when each tracer has its own.
 import sys
 from collections import defaultdict
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.hook import ThreadLocal
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation.thread_values import ThreadAttribute
 
 MODULE = "torch.fx._symbolic_trace"
 
 
-class _Counters(ThreadLocal):
-    def __init__(self) -> None:
-        self.by_prefix: dict[str, int] = defaultdict(int)
-
-    def __get__(self, tracer: object, owner: type | None = None) -> dict[str, int]:
-        return self.by_prefix
-
-
 def apply(edits: Edits) -> None:
-    edits.set(sys.modules[MODULE].Tracer, "_qualname_counter", _Counters())
+    counters = ThreadAttribute("_qualname_counter", idle=lambda: defaultdict(int))
+    edits.set(sys.modules[MODULE].Tracer, "_qualname_counter", counters)
 
 
 TARGETS = [

@@ -11,26 +11,25 @@ Remove: when code generation leaves the nodes alone.
 import sys
 import weakref
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Steps
-from torchfix_fx.isolation import forks, waits
+from torchfix_fx.editing import AroundHook, Edits, Target
+from torchfix_fx.isolation import lock_order
+from torchfix_fx.isolation.locks import Lock
+from torchfix_fx.native import mutex
 
 MODULE = "torch.fx.graph"
 
 
 def apply(edits: Edits) -> None:
-    locks = weakref.WeakKeyDictionary[object, waits.Lock]()  # On the graph, a lock would be pickled.
-    key_lock = forks.new_lock()
+    locks = weakref.WeakKeyDictionary[object, Lock]()  # On the graph, a lock would be pickled.
 
     @edits.surround(sys.modules[MODULE].Graph.python_code)
-    def one_at_a_time(self: object) -> Steps:
-        with waits.turn(locks.setdefault(self, waits.Lock()), "generating a graph's code"):
+    def one_at_a_time(self: object) -> AroundHook:
+        with locks.setdefault(self, Lock(lock_order.GRAPH_CODE)).hold():
             yield
 
     @edits.surround(sys.modules[f"{MODULE}_module"]._EvalCacheLoader._get_key)
-    def one_key_each() -> Steps:
-        with key_lock:
+    def one_key_each() -> AroundHook:
+        with mutex:
             yield
 
 

@@ -8,9 +8,8 @@ Remove: when each load has a class of its own.
 
 import sys
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.hook import ThreadLocal
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.native import ThreadLocal
 
 MODULE = "torch.fx.graph_module"
 

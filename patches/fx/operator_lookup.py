@@ -8,21 +8,19 @@ Remove: when that is locked.
 
 import sys
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Answer, Steps
-from torchfix_fx.isolation import forks
+from torchfix_fx.editing import AroundHook, Edits, Return, Target
+from torchfix_fx.native import mutex
 
 MODULE = "torch._ops"
 
 
 def apply(edits: Edits) -> None:
-    ops, lock = sys.modules[MODULE], forks.new_lock()
+    ops = sys.modules[MODULE]
 
-    def once(owner: object, name: str) -> Steps:
-        with lock:  # Only a first use comes here, and it runs no user code.
+    def once(owner: object, name: str) -> AroundHook:
+        with mutex:  # Only a first use comes here, and it runs no user code.
             if name in vars(owner):
-                return Answer(vars(owner)[name])
+                return Return(vars(owner)[name])
             yield
         return None
 

@@ -8,18 +8,22 @@ Remove: when it does neither.
 
 import sys
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.patches.libraries import default_dtype, swaps
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation.overrides import confine_swaps
+from torchfix_fx.patches.libraries import default_dtype
 
 MODULE = "diffusers.models.modeling_utils"
-EFFECTS = [swaps.EFFECT + "the functions of torch.nn.init."]
+EFFECTS = ["While a model is being built, puts dispatchers in place of the functions of torch.nn.init."]
+ONLY_LINES_WITH = {
+    "ModelMixin.from_pretrained": (*default_dtype.NAMES, "_set_default_torch_dtype", "no_init_weights"),
+    "ModelMixin._set_default_torch_dtype": (*default_dtype.NAMES, "dtype_orig"),
+}
 
 
 def apply(edits: Edits) -> None:
     module = sys.modules[MODULE]
     model = module.ModelMixin
-    swaps.keep_to_thread(edits, module.no_init_weights)
+    confine_swaps(edits, module.no_init_weights, {})
     default_dtype.follow_split_blocks(
         edits, [model.from_pretrained], model._set_default_torch_dtype, module.no_init_weights
     )

@@ -1,4 +1,4 @@
-"""Keeps peft's own init_empty_weights to its thread.
+"""Keeps peft's own init_empty_weights to its block.
 
 Symptom: a layer that another thread builds while an adapter loads has its weights on the meta device.
 Cause: the block replaces nn.Module.register_parameter for the whole process.
@@ -7,24 +7,39 @@ Remove: when it no longer does.
 """
 
 import sys
+from types import SimpleNamespace
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.hook import ThreadLocal
-from torchfix_fx.patches.libraries import swaps
+import torch
+
+from torchfix_fx.editing import AroundHook, Edits, Target
+from torchfix_fx.isolation import blocks
+from torchfix_fx.isolation.blocks import Block
+from torchfix_fx.isolation.overrides import confine_swaps
 
 MODULE = "peft.utils.integrations"
 EFFECTS = [
-    swaps.EFFECT
-    + "nn.Module.register_parameter and, if asked to, of register_buffer and torch.zeros and its like."
+    "While a model is being built, puts dispatchers in place of nn.Module.register_parameter and, if asked to, of "
+    "register_buffer and torch.zeros and its like."
 ]
 
 
+class _SkipFlag:
+    """Takes the place of the function on which peft keeps this flag. Being inside the block raises it too."""
+
+    @property
+    def _skip(self) -> bool:
+        return blocks.find(self) is not None or getattr(sys.modules[MODULE]._init_on_device, "_skip", False)
+
+
 def apply(edits: Edits) -> None:
-    module, own_flags = sys.modules[MODULE], ThreadLocal()
-    swaps.keep_to_thread(edits, module._init_on_device)
-    for block in (module._init_on_device, module._skip_init_on_device):
-        edits.redirect(block, {"_init_on_device": own_flags})  # peft keeps a flag on that function.
+    module, flag = sys.modules[MODULE], _SkipFlag()
+    confine_swaps(edits, module._init_on_device, {"nn.Module": torch.nn.Module})
+    edits.redirect(module._init_on_device, {"_init_on_device": flag})
+
+    @edits.surround(module._skip_init_on_device, names=["_init_on_device"])
+    def skip() -> AroundHook:
+        with Block({flag: True}):
+            yield SimpleNamespace(_init_on_device=SimpleNamespace(_skip=False))
 
 
 TARGETS = [

@@ -8,16 +8,17 @@ Remove: when transformers locks it.
 
 import sys
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.isolation import waits
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation import lock_order
+from torchfix_fx.isolation.locks import Lock
 
 MODULE = "transformers.integrations.flex_attention"
+ONLY_LINES_WITH = {"WrappedFlexAttention.__init__": ("_is_flex_compiled",)}
 
 
 def apply(edits: Edits) -> None:
     wrapper = sys.modules[MODULE].WrappedFlexAttention
-    take_turns = waits.taking_turns("building transformers' flex_attention")
+    take_turns = Lock(lock_order.CACHE_GETTER, "building transformers' flex_attention").around()
     edits.surround(wrapper.__new__)(take_turns)
     edits.surround(wrapper.__init__)(take_turns)
 

@@ -10,23 +10,28 @@ It knows the layouts of transformers 4, from 4.52, and of transformers 5.
 """
 
 import sys
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.functions import mentions
-from torchfix_fx.editing.hooks import Steps
+from torchfix_fx.editing import AroundHook, Edits, Target, faults, mentions
 from torchfix_fx.errors import StandDown
-from torchfix_fx.isolation import covering
-from torchfix_fx.patches.libraries import default_dtype, swaps
+from torchfix_fx.isolation.overrides import confine_swaps
+from torchfix_fx.isolation.thread_values import Inherited, per_thread
+from torchfix_fx.patches.libraries import default_dtype
 
 MODULE = "transformers.modeling_utils"
 EFFECTS = [
-    swaps.EFFECT + "torch.nn.init's functions, torch.linspace, nn.Module.register_parameter, and "
-    "PreTrainedModel's tie_weights and init_weights."
+    "While a model is being built, puts dispatchers in place of torch.nn.init's functions, torch.linspace, "
+    "nn.Module.register_parameter, and PreTrainedModel's tie_weights and init_weights."
 ]
+ONLY_LINES_WITH = {
+    "PreTrainedModel.from_pretrained": default_dtype.NAMES,
+    "PreTrainedModel.tie_weights": (),
+    "_get_dtype": default_dtype.NAMES,
+}
 
 
 def apply(edits: Edits) -> None:
@@ -41,28 +46,34 @@ def apply(edits: Edits) -> None:
 
 def _patch_version_5(edits: Edits, module: Any) -> None:
     init = sys.modules["transformers.initialization"]
-    blocks = [init.guard_torch_init_functions, init.no_init_weights]
+    model = {"PreTrainedModel": module.PreTrainedModel}
+    confine_swaps(edits, init.guard_torch_init_functions, {})
+    confine_swaps(edits, init.no_init_weights, model)
     if hasattr(init, "no_tie_weights"):  # Not in 5.0.
-        blocks.append(init.no_tie_weights)
-    for block in blocks:
-        swaps.keep_to_thread(edits, block, PreTrainedModel=module.PreTrainedModel)
+        confine_swaps(edits, init.no_tie_weights, model)
     if hasattr(init, "meta_device_safe_creation_ops"):
-        edits.redirect(init.meta_device_safe_creation_ops, {"torch": covering.Covering(torch)})
-        edits.surround(init.meta_device_safe_creation_ops)(covering.finish_cleanup)
+        confine_swaps(edits, init.meta_device_safe_creation_ops, {"torch": torch})
 
-    @edits.surround(module.local_torch_dtype)
-    def take_turns(dtype: Any) -> Steps:
+    @edits.surround(module.local_torch_dtype, names=["torch.set_default_dtype"])
+    def take_turns(dtype: Any) -> AroundHook:
         if getattr(dtype, "is_floating_point", False):  # Otherwise the library raises.
-            with default_dtype.block(dtype):
-                yield
+            with default_dtype.block(dtype):  # It does the setting and the restoring.
+                yield SimpleNamespace(torch_set_default_dtype=faults.nothing)
 
 
 def _patch_version_4(edits: Edits, module: Any) -> None:
     model = module.PreTrainedModel
-    edits.per_thread(module, _init_weights=lambda: True)
-    swaps.keep_to_thread(edits, module.no_init_weights)
+    holder = per_thread(edits, [Target(f"{MODULE}:_init_weights", idle=lambda _: True)])[MODULE]
+    initialising = Inherited(holder, "_init_weights")
+    confine_swaps(edits, module.no_init_weights, {})
     if accelerate := sys.modules.get("transformers.integrations.accelerate"):
-        swaps.keep_to_thread(edits, accelerate.init_on_device)
+        confine_swaps(edits, accelerate.init_on_device, {"nn.Module": torch.nn.Module})
+
+    @edits.surround(module.no_init_weights)
+    def reach_helpers() -> AroundHook:
+        with initialising.block(lambda: False):
+            yield
+
     setter = _either(model, "_set_default_dtype", "_set_default_torch_dtype")
     loaders = [model.from_pretrained, model._from_config]
     default_dtype.follow_split_blocks(edits, loaders, setter, module.no_init_weights)
@@ -70,7 +81,11 @@ def _patch_version_4(edits: Edits, module: Any) -> None:
     if mentions(model.from_pretrained, *reads):
         edits.redirect(model.from_pretrained, reads)
     restoring = _either(module, "restore_default_dtype", "restore_default_torch_dtype")
-    edits.redirect(restoring, {**reads, "torch.set_default_dtype": default_dtype.set_unless_claimed})
+    # The helper may outlast its parent's load.
+    own_read = partial(default_dtype.as_seen_here, as_helper=False)
+    edits.redirect(
+        restoring, {"torch.get_default_dtype": own_read, "torch.set_default_dtype": default_dtype.restore}
+    )
 
 
 def _either(owner: object, name: str, older_name: str) -> object:

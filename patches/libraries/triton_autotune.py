@@ -7,31 +7,17 @@ Remove: when it passes them along instead.
 """
 
 import sys
-import weakref
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.hook import ThreadLocal
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation.thread_values import ThreadAttribute
 
 MODULE = "triton.runtime.autotuner"
-
-
-class _PerThreadAttribute(ThreadLocal):
-    def __init__(self, name: str) -> None:
-        self.name, self.values = name, weakref.WeakKeyDictionary[object, object]()
-
-    def __get__(self, tuner: object, owner: type | None = None) -> object:
-        if tuner is None or tuner not in self.values:
-            raise AttributeError(self.name)
-        return self.values[tuner]
-
-    def __set__(self, tuner: object, value: object) -> None:
-        self.values[tuner] = value
+ONLY_LINES_WITH = {"Autotuner.run": ("nargs", "restore_copies")}
 
 
 def apply(edits: Edits) -> None:
     for name in ("nargs", "restore_copies"):
-        edits.set(sys.modules[MODULE].Autotuner, name, _PerThreadAttribute(name))
+        edits.set(sys.modules[MODULE].Autotuner, name, ThreadAttribute(name))
 
 
 TARGETS = [Target(f"{MODULE}:Autotuner.run", "self, args, kwargs")]

@@ -11,14 +11,13 @@ import functools
 import gc
 import sys
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.functions import module_namespaces
-from torchfix_fx.hook import RLock, thread_id
-from torchfix_fx.isolation import forks, frames, waits
+from torchfix_fx import hook
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.isolation import compiling_threads, forks, threads
+from torchfix_fx.native import RLock, thread_id
 
 EFFECTS = [
-    "In a child forked during a compile, frees Dynamo's lock and the locks of functools.cached_property.",
+    "In a child forked while Dynamo is at work, frees its lock and the locks of functools.cached_property.",
     "In such a child, drops from sys.modules what a lost thread had half imported.",
 ]
 
@@ -26,13 +25,11 @@ EFFECTS = [
 def _forget_orphaned_imports() -> None:
     """A compile imports as it goes. The child has to import those modules afresh."""
     module_locks = sys.modules["importlib._bootstrap"]._module_locks
-    importing_here = {id(frame.f_globals) for frame in frames.callers()}
     for name, reference in list(module_locks.items()):
         if getattr(reference(), "owner", None) not in (None, thread_id()):
             del module_locks[name]
-    for name, namespace in module_namespaces():
-        if getattr(namespace.get("__spec__"), "_initializing", False) and id(namespace) not in importing_here:
-            del sys.modules[name]
+            if not hook.is_imported(name):
+                sys.modules.pop(name, None)
 
 
 def _free_cached_properties() -> None:
@@ -42,17 +39,21 @@ def _free_cached_properties() -> None:
 
 
 def _recover() -> None:
-    lock = waits.CompileLock()
+    lock = threads.compile_lock()
+    holders = {
+        threads.compile_lock_holder(),
+        *(claim.thread for claim in compiling_threads.dynamo_lock.holders()),
+    }
     # Under gevent the lock belongs to a greenlet, and those all come along.
-    if type(lock.raw) is RLock and lock.holder() not in (0, thread_id()):
-        forks.free_if_orphaned(lock.raw)
+    if type(lock) is RLock and holders - {0, thread_id()}:
+        forks.free_if_orphaned(lock)
         _forget_orphaned_imports()
         if sys.version_info < (3, 12):
             _free_cached_properties()
 
 
 def apply(edits: Edits) -> None:
-    edits.register(forks.after_fork, _recover)
+    edits.register(forks.after_fork, _recover, first=True)  # Before the lost threads' holds are ended.
 
 
 TARGETS = [Target("torch._dynamo.convert_frame:compile_lock._is_owned")]

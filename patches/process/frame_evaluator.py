@@ -20,12 +20,10 @@ from typing import Any
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Steps
+from torchfix_fx.editing import AroundHook, Edits, Target
 from torchfix_fx.errors import StandDown
-from torchfix_fx.hook import thread_id
-from torchfix_fx.isolation import forks, gil
+from torchfix_fx.isolation import forks
+from torchfix_fx.native import mutex, thread_id
 
 MODULE = "torch._dynamo.eval_frame"
 OUT_OF_REACH = 2**30  # Lost updates can't bring this down to zero.
@@ -51,30 +49,31 @@ class _Keeper:
     """torch calls it as each compiled call begins."""
 
     def __init__(self) -> None:
-        self.count, self.lock, self.is_keeping = _find_count(), forks.new_lock(), False
+        self.count, self.is_keeping = _find_count(), False
         self.calls = weakref.WeakSet[_Call]()  # An interrupt can keep torch from ending one.
         self.timer: threading.Timer | None = None
 
     def __call__(self) -> _Call:
         call = _Call(self)
-        with self.lock:
+        with mutex:
             if self.calls and (self.is_keeping or any(each.thread != call.thread for each in self.calls)):
                 self.count.value, self.is_keeping = OUT_OF_REACH, True
             self.calls.add(call)
         return call
 
     def end(self, call: _Call) -> None:
-        with self.lock:
+        with mutex:
             self.calls.discard(call)
-            if self.is_keeping and not self.calls and self.timer is None:
-                self.timer = threading.Timer(LINGER_SECONDS, self.let_go)
-                self.timer.name, self.timer.daemon = "torchfix-fx-evaluator", True
-                with suppress(RuntimeError):  # The interpreter is shutting down.
-                    self.timer.start()
+            if not self.is_keeping or self.calls or self.timer is not None:
+                return
+            timer = self.timer = threading.Timer(LINGER_SECONDS, self.let_go)
+        timer.name, timer.daemon = "torchfix-fx-evaluator", True
+        with suppress(RuntimeError):  # The interpreter is shutting down.
+            timer.start()
 
     def let_go(self) -> None:
         """The evaluator slows every Python call, so it goes once no compiled call is under way."""
-        with self.lock:
+        with mutex:
             self.timer = None
             if self.is_keeping and not self.calls:
                 self.count.value, self.is_keeping = 0, False
@@ -101,13 +100,11 @@ def _find_count() -> ctypes.c_int:
 
 
 def apply(edits: Edits) -> None:
-    if gil.is_on():
-        return
     keeper = _Keeper()
     edits.register(forks.after_fork, keeper.forget_lost_threads)
 
     @edits.surround(sys.modules[MODULE]._TorchDynamoContext.__init__)
-    def follow_calls(self: Any) -> Steps:
+    def follow_calls(self: Any) -> AroundHook:
         yield
         self.enter_exit_hooks.append(keeper)
 

@@ -13,18 +13,21 @@ Python locks a submodule before it turns to the parent, so a thread that waits f
 Python 3.15 locks the parents first, and keeps them locked once they have run, so that a thread which needs only
 a parent seems to need the submodule. For those packages it is made to lock as Python 3.14 does. On earlier Pythons,
 no function of importlib is replaced.
+
+Locks: IMPORTS, from the start of a thread's first such module to its end, and the mutex for the loans.
 """
 
-from __future__ import annotations
-
 import sys
-from importlib.machinery import PathFinder
+from contextlib import ExitStack
+from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from torchfix_fx import hook
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.isolation import forks, waits
+from torchfix_fx.editing import Contained, Edits, Target
+from torchfix_fx.isolation import blocks, lock_order
+from torchfix_fx.isolation.blocks import Block
+from torchfix_fx.isolation.locks import Lock
+from torchfix_fx.native import mutex, thread_id
 
 MODULE = "importlib._bootstrap"
 PACKAGES = tuple(
@@ -37,18 +40,64 @@ EFFECTS = [
     "Has the importer of a submodule wait here for a half-run parent, and not in importlib.",
 ]
 
-_lock = forks.new_lock()
-_running: dict[str, int] = {}  # The modules that are being run, and by which thread.
-_borrowed: dict[
-    str, list[tuple[Any, int]]
-] = {}  # For a module: the locks on loan while it runs, and their owners.
+_lock = Lock(lock_order.IMPORTS)
 
 
-def _waits_for_me(thread: int | None) -> bool:
-    """Whether the thread is blocked, perhaps through others, on a module's lock that this thread holds."""
+class _Import(Block):
+    """The run of one module. It is also what marks the module's spec: importlib asks it whether to wait."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__({_Import: name}, reach="nobody")
+        self.name, self.thread, self.to_undo = name, thread_id(), ExitStack()
+
+    def begun(self) -> "_Import":
+        try:
+            self.begin()
+        except BaseException:
+            self.end()
+            raise
+        return self
+
+    def begin(self) -> None:
+        def blocked_importers() -> list[int]:
+            others = (claim.thread for claim in _lock.holders() if claim.thread != self.thread)
+            return [thread for thread in others if _waits_for(thread, self.thread)]
+
+        is_outermost = not blocks.own(_lock)
+        super().begin()
+        self.to_undo.enter_context(_lock.hold(may_pass=lambda: bool(blocked_importers())))
+        with mutex:
+            self._borrow_locks(blocked_importers() if is_outermost else [])
+
+    def _borrow_locks(self, lenders: list[int]) -> None:
+        """Otherwise Python would report a deadlock where one thread simply gets a half-run module."""
+        me, owners = self.thread, {lock: lock.owner for lock in _module_locks()}
+        loans = [
+            lock
+            for lock, owner in owners.items()
+            if owner in lenders or (owner != me and _is_taken_early(lock) and _waits_for(owner, me))
+        ]
+        for lock in loans:
+            self.to_undo.callback(setattr, lock, "owner", owners[lock])
+            lock.owner = me
+
+    def end(self) -> None:
+        with mutex:
+            self.to_undo.close()
+        super().end()
+
+    def __bool__(self) -> bool:
+        """Newer Pythons would block the importer of a submodule here, perhaps too late for a loan."""
+        with Contained("import-order"):
+            return self.thread == thread_id() or not _wants_a_submodule_of(self.name)
+        return True
+
+
+def _waits_for(thread: int | None, other: int) -> bool:
+    """Whether the thread is blocked, perhaps through others, on a module's lock that the other holds."""
     passed = set()
     while thread is not None and thread not in passed:
-        if thread == hook.thread_id():
+        if thread == other:
             return True
         passed.add(thread)
         blocked_on: Any = sys.modules[MODULE]._blocking_on.get(thread)
@@ -56,24 +105,6 @@ def _waits_for_me(thread: int | None) -> bool:
             blocked_on = next(reversed(blocked_on), None)
         thread = blocked_on and blocked_on.owner
     return False
-
-
-def _start(name: str) -> None:
-    me = hook.thread_id()
-
-    def may_start() -> bool:
-        with _lock:
-            importers = set(_running.values())
-            blocked = [] if me in importers else list(filter(_waits_for_me, importers))
-            if importers and me not in importers and not blocked:
-                return False
-            _borrow_locks(name, blocked)
-            _running[name] = me
-            return True
-
-    waits.wait(may_start, lambda: next(iter(_running.copy().values()), 0), "an import")
-    with _lock:
-        _running[name] = me
 
 
 def _module_locks() -> list[Any]:
@@ -86,23 +117,8 @@ def _is_taken_early(lock: Any) -> bool:
     return lock.name.startswith(PACKAGES) and lock.name not in sys.modules
 
 
-def _borrow_locks(name: str, lenders: list[int]) -> None:
-    """Otherwise Python would report a deadlock where one thread simply gets a half-run module."""
-    me = hook.thread_id()
-    loans = _borrowed[name] = []
-    for lock in _module_locks():
-        owner = lock.owner
-        if owner in lenders or (owner != me and _is_taken_early(lock) and _waits_for_me(owner)):
-            loans.append((lock, owner))
-    for lock, _ in loans:
-        lock.owner = me
-
-
 def _wants_a_submodule_of(name: str) -> bool:
-    """Newer Pythons would block such a thread on the parent, perhaps too late for a loan. It waits in `_start`."""
-    me = hook.thread_id()
-    if _running.get(name, me) == me:
-        return False
+    me = thread_id()
     mine = [lock.name for lock in _module_locks() if lock.owner == me and _is_taken_early(lock)]
     children = [each for each in mine if each.rpartition(".")[0] == name]
     # One that has no file may be an alias that the parent has yet to make.
@@ -110,17 +126,20 @@ def _wants_a_submodule_of(name: str) -> bool:
     return any(PathFinder.find_spec(child, folders) for child in children)
 
 
-def _end(name: str) -> None:
-    with _lock:
-        _running.pop(name, None)
-        for lock, owner in _borrowed.pop(name, ()):
-            lock.owner = owner
-
-
-def _forget_lost_threads() -> None:
-    for name, thread in list(_running.items()):
-        if thread != hook.thread_id():
-            del _running[name]
+class _OrderingMark(hook.RunningMark):
+    def __set__(self, spec: Any, running: object) -> None:
+        if running and f"{spec.name}.".startswith(PACKAGES):
+            with Contained("import-order"):
+                running = _Import(spec.name).begun()
+            vars(spec)["_initializing"] = running
+            return
+        mark = vars(spec).get("_initializing")
+        try:
+            super().__set__(spec, running)
+        finally:
+            if type(mark) is _Import:
+                with Contained("import-order"):
+                    mark.end()
 
 
 def _lock_no_parents(edits: Edits, bootstrap: Any) -> None:
@@ -134,8 +153,7 @@ def _lock_no_parents(edits: Edits, bootstrap: Any) -> None:
 def apply(edits: Edits) -> None:
     if hasattr(sys.modules[MODULE], "_get_module_chain"):  # From Python 3.15.
         _lock_no_parents(edits, sys.modules[MODULE])
-    edits.register(forks.after_fork, _forget_lost_threads)
-    edits.register(hook.followers, hook.Follower(PACKAGES, _start, _end, _wants_a_submodule_of))
+    edits.set(ModuleSpec, "_initializing", _OrderingMark())
 
 
 TARGETS = [Target(f"{MODULE}:_blocking_on"), Target(f"{MODULE}:_module_locks")]

@@ -8,35 +8,29 @@ Remove: with support for Python 3.11.
 """
 
 import ast
-import sys
 from typing import Any
 
+from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, for_the_program
 from torchfix_fx.editing.collector import collector_paused
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Answer, Steps
-
-HAS_FAULT = (3, 11) <= sys.version_info < (3, 11, 8)
 
 
-def _parse_again(source: Any, filename: Any, mode: Any, type_comments: Any, feature_version: Any) -> Steps:
+def _parse_again(
+    source: Any, filename: Any, mode: Any, type_comments: Any, feature_version: Any
+) -> AroundHook:
     try:
         yield
-    except SystemError as error:
-        if "recursion depth mismatch" not in str(error):
+    except Failed as failure:
+        # Only its wording marks this error, but the Pythons that have it won't change.
+        if type(failure.error) is not SystemError or "recursion depth mismatch" not in str(failure.error):
             raise
+        options = {"type_comments": type_comments, "feature_version": feature_version}
         with collector_paused():
-            return Answer(
-                ast.parse(
-                    source, filename, mode, type_comments=type_comments, feature_version=feature_version
-                )
-            )
+            return Return(for_the_program(ast.parse, source, filename, mode, **options))
     return None
 
 
 def apply(edits: Edits) -> None:
-    if HAS_FAULT:
-        edits.surround(ast.parse)(_parse_again)
+    edits.surround(ast.parse)(_parse_again)
 
 
 TARGETS = [Target("ast:parse", "source, filename, mode, type_comments, feature_version.*")]

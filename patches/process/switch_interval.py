@@ -10,10 +10,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Steps
-from torchfix_fx.isolation import company, gil, switches
+from torchfix_fx.editing import AroundHook, Edits, Target
+from torchfix_fx.isolation import compiling_threads, gil, switches
 
 MODULE = "torch._guards"
 SECONDS = 0.0002
@@ -33,12 +31,12 @@ def _short_interval() -> Iterator[None]:
 
 
 def apply(edits: Edits) -> None:
-    short_interval = switches.nested(edits, _short_interval)
+    short_interval = switches.nested(_short_interval)
 
     # Both Dynamo's compiles and those of backward graphs run in this block.
     @edits.surround(sys.modules[MODULE].compile_context)
-    def share_the_gil() -> Steps:
-        if company.awake and gil.is_on():
+    def share_the_gil() -> AroundHook:
+        if compiling_threads.more_than_one and gil.is_on():
             with short_interval():
                 yield
 

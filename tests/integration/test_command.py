@@ -1,6 +1,7 @@
 """`torchfix-fx status` and `torchfix-fx check`."""
 
 import json
+import linecache
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ def test_status(command):
 
 def test_status_as_text(command):
     text = command("status").stdout
-    assert ": active (" in text.splitlines()[0] and "\nexport\n  export-state " in text
+    assert ": active (" in text.splitlines()[0] and "\nexport\n  export-compile-lock " in text
     assert ("not-covered" in text) == (not torch.__version__.startswith("2.11."))
 
 
@@ -32,6 +33,30 @@ def test_strict_status_fails_when_off_or_stood_down(command):
     assert "turned off" in command("status", "--strict", status=1, TORCHFIX_FX_DISABLE="1").stdout
     done = command("status", "--strict", status=1, TORCHFIX_FX_GUARD="json:absent")
     assert "guard:json:absent stood down" in done.stdout.splitlines()[0]
+
+
+@pytest.mark.parametrize("variable", ["DISABLE", "ENABLE", "ONLY", "GUARD"])
+def test_strict_status_fails_on_a_name_that_it_does_not_know(variable, command):
+    done = command("status", "--strict", status=1, **{f"TORCHFIX_FX_{variable}": "fx-hoks"})
+    assert f"TORCHFIX_FX_{variable} has unknown fx-hoks" in done.stdout.splitlines()[0]
+
+
+def test_diff_shows_every_recompiled_function_and_where_its_hooks_are(command):
+    report = json.loads(command("status", "--diff", "--edits", "--json").stdout)
+    recompiled = {each["patch"] for each in report["edits"] if each["how"] == "recompiled"}
+    assert recompiled == {patch for each in report["diffs"] for patch in each["patches"]}
+    for function in report["diffs"]:
+        for hook in function["hooks"]:
+            definition = "".join(linecache.getlines(hook["file"])[hook["line"] - 1 :][:3])
+            assert hook["object"].strip("<>") in definition, hook
+        assert any(hook["name"].partition(".")[0] in function["diff"] for hook in function["hooks"]), function
+
+
+def test_diff_of_one_patch_as_text(command):
+    text = command("status", "--diff", "Graph_Code").stdout
+    assert text.count("+++ what runs") == 2 and "one_key_each of graph-code, at " in text
+    assert "+        with _torchfix_fx_0.run([self])" in text
+    assert "graph-code" in command("status", "--diff", "nonsense", status=2).stderr
 
 
 def test_check_fails_when_a_patch_is_missing(command):
@@ -56,4 +81,9 @@ def test_a_crash_or_a_hang_is_an_outcome(run, detail, python):
 
 def test_stress(command):
     report = json.loads(command("check", "--stress", "5", "--json").stdout)
-    assert report["operations"] >= 8 and not report["faults"]
+    assert report["operations"] - report["first_uses"] >= 8 and not report["faults"]
+
+
+def test_stress_finds_stock_torchs_races(command):
+    done = command("check", "--stress", "120", "--json", status=1, TORCHFIX_FX_DISABLE="1")
+    assert json.loads(done.stdout)["faults"]

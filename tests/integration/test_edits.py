@@ -50,7 +50,7 @@ first = photograph()
 work()
 stock = photograph()
 noise = changes(first, stock)  # What torch's own work changes.
-os.environ.update(TORCHFIX_FX_DISABLE="0", TORCHFIX_FX_ENABLE="random-streams")
+os.environ.update(TORCHFIX_FX_DISABLE="0", TORCHFIX_FX_ENABLE="random-streams,thread-streams")
 torchfix_fx.apply(strict=True)
 for step in (bool, work):
     step()

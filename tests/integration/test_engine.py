@@ -12,13 +12,14 @@ from torchfix_fx.engine import lifecycle
 from torchfix_fx.patches.catalogue import PATCHES
 version = str(torch.__version__)
 patches = [each for each in PATCHES if covers(each, version) and each.subject != "libraries"]
-patches = [each for each in patches if "onnx" not in each.name]
-modules = [importlib.import_module(each.loads_after) for each in patches]
+patches = [each for each in patches if "onnx" not in each.name and (not each.python or each.python())]
+modules = [importlib.import_module(each.after) for each in patches]
 def targets_of(patch):
     return [each for each in lifecycle.load(patch).TARGETS if covers(each, version)]
 modules += [importlib.import_module(target.module) for each in patches for target in targets_of(each)]
 torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))
-os.environ.update(TORCHFIX_FX_DISABLE="0", TORCHFIX_FX_ENABLE="random-streams")
+torchfix_fx.hook.watch(["torch._dynamo"])  # What the hook changes stays.
+os.environ.update(TORCHFIX_FX_DISABLE="0", TORCHFIX_FX_ENABLE="random-streams,thread-streams")
 
 def photograph():
     seen = {}
@@ -74,6 +75,7 @@ def test_no_function_still_uses_a_global_that_became_per_thread(on_stock):
     on_stock("""
         import dis
         from torchfix_fx.editing.functions import code_tree
+        from torchfix_fx.editing.rewrite import stock_code
         torchfix_fx.apply(strict=True)
         def properties(module):
             return {name for name in dir(type(module)) if type(getattr(type(module), name)) is property}
@@ -86,7 +88,10 @@ def test_no_function_still_uses_a_global_that_became_per_thread(on_stock):
             if type(function) is types.FunctionType and id(function.__globals__) in moved:
                 steps = [step for code in code_tree(function.__code__) for step in dis.get_instructions(code)]
                 used = {step.argval for step in steps if step.opname.endswith("_GLOBAL")}
-                assert not used & moved[id(function.__globals__)], function
+                is_recompiled = stock_code(function.__code__) is not function.__code__
+                loads = {step.argval for step in steps if step.opname == "LOAD_GLOBAL"}
+                # A recompiled one still stores to it, for those who read the module's dict.
+                assert not (loads if is_recompiled else used) & moved[id(function.__globals__)], function
     """)
 
 
@@ -146,19 +151,21 @@ def test_each_patch_stands_down_whole_on_an_unknown_shape(on_stock):
 def test_patch_that_fails_halfway_is_undone(on_stock):
     on_stock("""
         def fail(edits):
-            apply(edits)
+            code.apply(edits)
             made.append(len(edits.made))
             raise ValueError("halfway")
 
-        before, made = photograph(), []
+        def load(each):
+            failing = types.SimpleNamespace(TARGETS=code.TARGETS, apply=fail)
+            return failing if each.name == patch.name else stock_load(each)
+
+        before, made, stock_load, lifecycle.load = photograph(), [], lifecycle.load, load
         for patch in patches:
-            code = lifecycle.load(patch)
-            apply, code.apply = code.apply, fail
+            code = stock_load(patch)
             os.environ.update(TORCHFIX_FX_ONLY=patch.name, TORCHFIX_FX_ENABLE="")
             torchfix_fx.apply()
             assert "halfway" in states()[patch.name]["reason"], patch
             torchfix_fx.revert()
-            code.apply = apply
         assert sum(made) > 100 and not changes(before), changes(before)
     """)
 
@@ -218,11 +225,11 @@ def test_only_a_compiled_call_makes_a_thread_count(python):
     python("""
         import torch
         from torchfix_fx.check.harness import Task
-        from torchfix_fx.isolation import company
+        from torchfix_fx.isolation import compiling_threads
         compiled = torch.compile(lambda x: x + 1, backend="eager")
         compiled(torch.ones(1))
         Task(lambda: torch.nn.Linear(1, 1)(torch.ones(1)).backward()).result()
-        assert not company.awake
+        assert not compiling_threads.more_than_one
         Task(compiled, torch.ones(1)).result()
-        assert company.awake
+        assert compiling_threads.more_than_one
     """)

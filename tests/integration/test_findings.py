@@ -112,12 +112,10 @@ def test_shared_compile(findings):
 
 def test_wait_that_gives_up(findings):
     before = """
-        from torchfix_fx.isolation import waits
-        waits.PATIENCE_SECONDS, ENDS_AT_A_WAIT, lock = 0.3, False, waits.Lock()
+        from torchfix_fx.isolation import lock_order, locks, progress
+        progress.PATIENCE_SECONDS, ENDS_AT_A_WAIT, lock = 0.3, False, locks.Lock(lock_order.CACHE_GETTER)
     """
-    (found,) = findings(
-        "wait-gave-up", "with waits.turn(lock, 'x'): pause()", "with waits.turn(lock, 'x'): pass", before
-    )
+    (found,) = findings("wait-gave-up", "with lock.hold(): pause()", "with lock.hold(): pass", before)
     assert who(found)[:3] == SECOND_MEETS_FIRST[:3] and found["seconds"] >= 0.3
 
 

@@ -65,6 +65,26 @@ def test_models_pickle_copy_and_script():
     assert b"torchfix" not in pickle.dumps((model, traced, compiled))
 
 
+def test_from_pretrained_can_be_sent_to_a_process_without_the_package(python):
+    pytest.importorskip("diffusers"), pytest.importorskip("cloudpickle")
+    python("""
+        import cloudpickle, diffusers
+        layout = dict(block_out_channels=(32,), down_block_types=("DownBlock1D",), up_block_types=("UpBlock1D",))
+        diffusers.UNet1DModel(**layout).save_pretrained("model")
+        with open("loader", "wb") as file:
+            cloudpickle.dump(diffusers.UNet1DModel.from_pretrained, file)
+    """)
+    code = """
+        import pickle, sys
+        sys.modules.update(dict.fromkeys(name for name in sys.modules if name.startswith("torchfix_fx")))
+        import torch
+        with open("loader", "rb") as file:
+            assert pickle.load(file)("model", torch_dtype=torch.bfloat16).dtype == torch.bfloat16
+        assert torch.get_default_dtype() == torch.float32
+    """
+    python(code, TORCHFIX_FX_DISABLE="1")
+
+
 def test_transformers_generate_from_a_thread_pool(python):
     pytest.importorskip("transformers")
     python("""

@@ -77,6 +77,37 @@ def test_errors_come_before_the_program_starts(arguments, error, script, command
     assert error in done.stderr and not done.stdout
 
 
+@pytest.mark.parametrize("option", ["--json", "--trace"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"print('a week of work')",
+        b"\x80\x02 weights",
+        b'{"version": 1}',
+        b'{"traceEvents": [{"name": "mm"}]}',
+    ],
+)
+def test_a_file_of_the_users_is_not_overwritten(option, content, script, command, tmp_path):
+    (tmp_path / "precious").write_bytes(content)
+    done = command("run", option, "precious", script("print('started')"), status=2)
+    assert "won't overwrite" in done.stderr and not done.stdout
+    assert (tmp_path / "precious").read_bytes() == content
+
+
+def test_a_file_that_the_program_has_written_is_not_overwritten(script, command, tmp_path):
+    done = command("run", "--json", "results.json", script("open('results.json', 'w').write('[0.97]')"))
+    assert (tmp_path / "results.json").read_text() == "[0.97]" and "did not write the report" in done.stderr
+
+
+def test_an_earlier_runs_output_is_overwritten(script, command, tmp_path):
+    program, pids = script("import torch; torch.fx.symbolic_trace(lambda x: x)"), set()
+    (tmp_path / "report.json").touch()
+    for _ in range(2):
+        command("run", "--json", "report.json", "--trace", "trace.json", program)
+        pids.add(json.loads((tmp_path / "report.json").read_text())["pid"])
+    assert len(pids) == 2
+
+
 def test_a_signal_that_the_program_handles_stays_its_own(script, command):
     code = """
         import os, signal

@@ -13,7 +13,7 @@ def test_python_without_torch_loads_only_the_hook(python):
     code = """
         import sys
         ours = sorted(name for name in sys.modules if name.partition(".")[0] in ("torchfix_fx", "torch", "wrapt"))
-        assert ours == ["torchfix_fx", "torchfix_fx.hook"], ours
+        assert ours == ["torchfix_fx", *(f"torchfix_fx.{name}" for name in ("environment", "hook", "native"))], ours
         for name in ours:
             del sys.modules[name]
         before = set(sys.modules)
@@ -54,6 +54,45 @@ torch.ones(1)
     if python(code, status=None, TORCHFIX_FX_DISABLE="1").returncode:
         pytest.skip("this Python can't load stock torch lazily")
     python(code + 'assert "torchfix_fx.engine" in sys.modules\n' + IS_ACTIVE)
+
+
+def test_an_exec_module_that_another_hook_assigns_is_run(python):
+    """vLLM patches Inductor in this way."""
+    code = """
+import importlib.util, sys
+ran = []
+class AfterImport:
+    def find_spec(self, name, path, target=None):
+        if name == "torch":
+            sys.meta_path.remove(self)
+            spec = importlib.util.find_spec(name)
+            stock = spec.loader.exec_module
+            spec.loader.exec_module = lambda module: ran.append(stock(module))
+            return spec
+sys.meta_path.insert(0, AfterImport())
+import torch
+assert len(ran) == 1 and "torchfix_fx.engine" in sys.modules
+"""
+    python(code + IS_ACTIVE)
+
+
+def test_a_mocked_torch_is_left_alone(python):
+    """Sphinx mocks imports in this way."""
+    code = """
+import importlib.machinery, sys
+class Mocking:
+    def find_spec(self, name, path, target=None):
+        return importlib.machinery.ModuleSpec(name, self) if name == "torch" else None
+    def create_module(self, spec):
+        return None
+    def exec_module(self, module):
+        pass
+sys.meta_path.insert(0, Mocking())
+import torch
+del sys.meta_path[0], sys.modules["torch"]
+import torch
+"""
+    assert python(code + IS_ACTIVE).stderr == ""
 
 
 def test_import_after_functions_were_compiled(python):
@@ -106,13 +145,17 @@ def test_only_the_wanted_patches_are_loaded(python):
         print(*(name.split(".")[2] for name in sys.modules if name.startswith("torchfix_fx.patches.")))
     """
     assert "libraries" not in python(code).stdout
-    assert set(python(code, TORCHFIX_FX_ONLY="import-order").stdout.split()) == {"catalogue", "process"}
+    assert set(python(code, TORCHFIX_FX_ONLY="import-order").stdout.split()) == {
+        "catalogue",
+        "fingerprints",
+        "process",
+    }
 
 
 def test_a_helper_that_fails_to_import_stops_only_its_patch(python):
     done = python("""
         import sys
-        sys.modules["torchfix_fx.patches.fx.lending"] = None
+        sys.modules["torchfix_fx.patches.fx.traces"] = None
         import torch, torchfix_fx
         print(*(each["name"] for each in torchfix_fx.status()["patches"] if each["state"] == "stood-down"))
     """)
@@ -132,3 +175,42 @@ def test_fork_under_gevent(python):
         assert os.waitpid(child, 0)[1] == 0
     """)
     assert "torchfix_fx" not in done.stderr
+
+
+def test_exit_while_a_daemon_thread_holds_the_mutex(python):
+    done = python("""
+        import gc, threading, torch
+        from torchfix_fx.native import mutex
+
+        def hold():
+            with mutex:
+                holding.set()
+                threading.Event().wait(600)
+
+        class Finalizer:
+            def __del__(self, mutex=mutex, print=print):
+                print(mutex.acquire(timeout=20))
+
+        holding, cycle = threading.Event(), Finalizer()
+        threading.Thread(target=hold, daemon=True).start()
+        assert holding.wait(60)
+        cycle.itself = cycle
+        gc.set_threshold(10**9)  # So that the next collection is the one at exit.
+        del cycle
+    """)
+    assert done.stdout == "True\n"
+
+
+def test_a_greenlet_that_ends_leaves_its_threads_state_alone(python):
+    pytest.importorskip("gevent")
+    python("""
+        from gevent import monkey
+        monkey.patch_all()
+        import contextlib, threading, torch
+        from torchfix_fx.isolation import blocks
+        entered = []
+        blocks.also_handed_over.append(lambda: lambda: entered.append(True) or contextlib.nullcontext())
+        (greenlet := threading.Thread()).start()
+        greenlet.join(60)
+        assert not greenlet.is_alive() and not entered
+    """)

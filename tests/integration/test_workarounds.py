@@ -1,16 +1,18 @@
-"""What docs/limits.md advises, in the overlap that fails without it."""
+"""What docs/limits.md and docs/serving.md advise, in the overlap that fails without it."""
 
 import argparse
 import copy
 import io
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from torchfix_fx import random_stream
 from torchfix_fx.check.harness import Backend, beside, expect_close, in_parallel
-from torchfix_fx.check.scenarios.activities import Pausing, X
+from torchfix_fx.check.scenarios.activities import Pausing, X, pausing_at
 
 
 def test_export_and_functional_call_of_a_copy():
@@ -24,53 +26,42 @@ def test_export_and_functional_call_of_a_copy():
             expect_close(layer(X), expected)
 
 
-def test_converting_after_the_load():
+@pytest.mark.parametrize(("load_in", "served_in"), [(torch.bfloat16, torch.bfloat16), (None, torch.float32)])
+def test_only_converting_after_the_load_leaves_served_code_alone(load_in, served_in, tmp_path):
+    transformers = pytest.importorskip("transformers")
+
     def load(pause):
-        layer = torch.nn.Linear(4, 4)
-        pause()
-        assert layer.to(torch.bfloat16).weight.dtype == torch.bfloat16
+        with pausing_at(pause, lambda frame: frame.f_code is transformers.GPT2Model.__init__.__code__):
+            model = transformers.GPT2Model.from_pretrained(tmp_path, dtype=load_in)
+        assert model.to(torch.bfloat16).dtype == torch.bfloat16
 
+    transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1)).save_pretrained(tmp_path)
     with beside(load):
-        assert (torch.arange(4) / 7).dtype == torch.float32
+        assert (torch.arange(4) / 7).dtype == served_in
 
 
-def test_checkpoint_that_keeps_its_dropout_masks():
-    def keep_draws(context, operator, *args, **kwargs):
-        is_draw = torch.Tag.nondeterministic_seeded in operator.tags
-        return CheckpointPolicy.MUST_SAVE if is_draw else CheckpointPolicy.PREFER_RECOMPUTE
+def test_sampling_in_a_pool_with_a_stream_for_each_request():
+    transformers = pytest.importorskip("transformers")
 
-    def train(pause):
-        def layer(x):
-            pause()
-            return torch.native_dropout(x.clone(), 0.5, True)[0]
+    def sample(after_each_token=bool):
+        def go_on(tokens, scores):
+            after_each_token()
+            return scores
 
-        x = torch.ones(256, requires_grad=True)
-        options = {"context_fn": lambda: create_selective_checkpoint_contexts(keep_draws)}
-        y = checkpoint(layer, x, use_reentrant=False, preserve_rng_state=False, **options)
-        y.sum().backward()
-        assert torch.equal(x.grad, y.detach())
+        options = {"do_sample": True, "min_new_tokens": 8, "max_new_tokens": 8, "logits_processor": [go_on]}
+        return model.generate(torch.tensor([[1, 2]]), **options).tolist()
 
-    with beside(train):
-        torch.rand(8)
+    def answer(seed):
+        with random_stream(seed):
+            return sample(in_step.wait)
 
-
-def test_dropout_from_a_seed_of_its_own():
-    def dropout(x, p, seed):
-        generator = torch.Generator(x.device).manual_seed(seed)
-        return x * torch.empty_like(x).bernoulli_(1 - p, generator=generator) / (1 - p)
-
-    def train(pause):
-        x = torch.ones(256, requires_grad=True)
-        y = checkpoint(
-            lambda x: (pause(), dropout(x, 0.5, 7))[1], x, use_reentrant=False, preserve_rng_state=False
-        )
-        y.sum().backward()
-        assert torch.equal(x.grad, y.detach())
-        return y
-
-    with beside(train) as finish:
-        torch.manual_seed(2), torch.rand(8)
-        assert torch.equal(finish(), train(bool))
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=4, n_head=1)).eval()
+    alone, in_step = (
+        [(torch.manual_seed(seed), sample())[1] for seed in range(3)],
+        threading.Barrier(3, timeout=60),
+    )
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(answer, range(3), timeout=120)) == alone and alone[0] != alone[1]
 
 
 def test_one_lock_around_attention_choices_and_forward_mode():

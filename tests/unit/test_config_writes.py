@@ -1,4 +1,6 @@
+import _thread
 import contextlib
+import queue
 from unittest import mock
 
 import pytest
@@ -69,10 +71,42 @@ def test_blocks(block, config, in_torch):
 def test_a_users_block_reaches_only_the_threads_started_inside_it(on):
     setting = layers.Setting()
     on(0, bool)
-    layer = setting.open("value", for_user=True)
-    assert (Task(setting.top).result(), on(0, setting.top)) == (layer, None)
-    layer.close()
-    assert Task(setting.top).result() is None and not setting.handed_down
+    with layers.Layer({setting: "value"}, for_user=True):
+        assert (Task(layers.value_of, setting, None).result(), on(0, layers.value_of, setting, None)) == (
+            "value",
+            None,
+        )
+    assert Task(layers.value_of, setting, None).result() is None
+
+
+def test_the_main_threads_block_reaches_a_thread_that_threading_did_not_start():
+    setting, seen = layers.Setting(), queue.Queue()
+    with layers.Layer({setting: "value"}, for_user=True):
+        _thread.start_new_thread(lambda: seen.put(layers.value_of(setting, None)), ())
+        assert seen.get(timeout=30) == "value"
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="settings are shared")
+def test_a_worker_that_puts_determinism_back_still_follows_the_main_thread(on):
+    from torch._inductor import config
+
+    on(0, torch.use_deterministic_algorithms, False)
+    try:
+        torch.use_deterministic_algorithms(True)
+        assert on(0, lambda: config.deterministic)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_an_assignment_inside_disable_cache_limit_reaches_workers(on):
+    config, before = torch._dynamo.config, torch._dynamo.config.repro_level
+    limit = on(0, lambda: config.cache_size_limit)  # The worker is now older than the block.
+    try:
+        with torch._dynamo.utils.disable_cache_limit():
+            config.repro_level = 7
+            assert on(0, lambda: (config.repro_level, config.cache_size_limit)) == (7, limit)
+    finally:
+        config.repro_level = before
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.none() | st.integers(10, 12)), max_size=12))

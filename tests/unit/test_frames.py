@@ -39,3 +39,27 @@ def test_a_waiting_thread_shows_its_whole_stack():
     stack = frames.stack_of(task.thread.ident)
     done.set()
     assert stack.is_whole and "stand_still" in [frame.f_code.co_name for frame in stack]
+
+
+def test_a_generator_that_yields_while_it_is_read_leaves_the_stack_incomplete(monkeypatch):
+    def generate():
+        reading.wait(60)
+        yield
+
+    def work():
+        for _ in generate():
+            yielded.set()
+            done.wait(60)
+
+    def snapshot(frame):
+        reading.set()
+        assert yielded.wait(60)
+        return real_snapshot(frame)
+
+    reading, yielded, done = (threading.Event() for _ in range(3))
+    task, real_snapshot = Task(work), frames._snapshot
+    task.wait_until_inside("generate")
+    monkeypatch.setattr(frames, "_snapshot", snapshot)
+    stack = frames.stack_of(task.thread.ident)
+    done.set()
+    assert "work" not in [frame.f_code.co_name for frame in stack] and not stack.is_whole

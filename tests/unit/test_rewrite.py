@@ -1,5 +1,7 @@
 """Recompiling functions, on a module that stands for one of torch's."""
 
+import ast
+import dataclasses
 import dis
 import importlib
 import itertools
@@ -13,12 +15,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchfix_fx.check.harness import Task
-from torchfix_fx.editing import modules, rewrite
+from torchfix_fx.editing import Failed, Target, modules, rewrite
 from torchfix_fx.editing.edits import Edits
 from torchfix_fx.editing.functions import code_tree, functions_in
-from torchfix_fx.editing.hooks import Answer
+from torchfix_fx.editing.hooks import Return
 from torchfix_fx.editing.source import Source
 from torchfix_fx.errors import StandDown
+from torchfix_fx.isolation import lock_order
+from torchfix_fx.isolation.locks import Lock
+from torchfix_fx.isolation.overrides import confine_swaps
+from torchfix_fx.isolation.thread_values import false, per_thread
+
+FLAG = Target("lookalike:flag", idle=false)
 
 SOURCE = """
 import contextlib, math, sys
@@ -45,7 +53,31 @@ def raised():
     finally:
         flag = before
 
+@contextlib.contextmanager
+def swapped(value, put_back=None):
+    before = Child.describe
+    Child.describe = lambda self: value
+    try:
+        yield
+    finally:
+        Child.describe = put_back or before
+
+def locked(x):
+    with lock:
+        return x + 1
+
+lock = contextlib.nullcontext()
+
 class Child(dict):
+    def describe(self):
+        return "stock"
+
+    @classmethod
+    def load(cls, x):
+        global flag
+        flag = math.floor(x)
+        return flag * 2
+
     def get(self, key):
         return super().get(key, flag), "flag"
 """
@@ -62,7 +94,7 @@ def module(tmp_path, monkeypatch):
 
 def test_every_reader_and_writer_follows(module):
     read, line, edits = module.read, module.read.__code__.co_firstlineno, Edits()
-    edits.per_thread(module, flag=bool)
+    per_thread(edits, [FLAG])
     with module.raised():
         assert (read(), module.flag, module.Child().get(1)) == (True, True, (True, "flag"))
         assert Task(lambda: (read(), module.flag)).result() == (False, False)
@@ -73,9 +105,83 @@ def test_every_reader_and_writer_follows(module):
     assert not [name for name in vars(module) if "torchfix" in name]
 
 
+def test_a_block_that_ends_on_another_thread_restores_the_first(module, on):
+    per_thread(Edits(), [FLAG])
+    block = module.raised()
+    on(0, block.__enter__), on(1, setattr, module, "flag", 7), on(1, block.__exit__, None, None, None)
+    assert (on(0, module.read), on(1, module.read)) == (False, 7)
+
+
+def test_crossed_swaps_end_with_the_original(module, on):
+    confine_swaps(Edits(), module.swapped, {"Child": module.Child})
+    stock, opened = module.Child.describe, [module.swapped(thread) for thread in (0, 1)]
+    for thread, block in enumerate(opened):
+        on(thread, block.__enter__)
+    assert [on(thread, lambda: module.Child().describe()) for thread in range(3)] == [0, 1, "stock"]
+    for block in opened:
+        on(2, block.__exit__, None, None, None)
+    assert vars(module.Child)["describe"] is stock
+
+
+def test_a_swap_that_puts_back_something_else_leaves_that(module, on):
+    confine_swaps(Edits(), module.swapped, {"Child": module.Child})
+    with module.swapped("outer"):
+        with module.swapped("inner", put_back=lambda self: "other"):
+            pass
+        assert module.Child().describe() == "other"
+    with module.swapped("alone", put_back=lambda self: "lasting"):
+        pass
+    assert on(0, lambda: module.Child().describe()) == "lasting"
+
+
+def test_a_function_that_is_pickled_by_value_loads_as_the_stock_one(module, python, tmp_path):
+    def hook():
+        return Return((yield) + 100)
+
+    cloudpickle, edits = pytest.importorskip("cloudpickle"), Edits()
+    per_thread(edits, [FLAG])
+    edits.redirect(module.Child.load, {"math.floor": math.ceil})
+    edits.surround(module.Child.load)(hook)
+    assert module.Child.load(1.5) == 104
+    (tmp_path / "saved").write_bytes(saved := cloudpickle.dumps(module.Child.load))
+    assert b"torchfix_fx." not in saved
+    assert python("import pickle; print(pickle.load(open('saved', 'rb'))(1.5))").stdout == "2\n"
+
+
+def test_an_exception_comes_out_untouched(module):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen(Exception):
+        def __floor__(self):
+            raise self
+
+    @Edits().surround(module.floored)
+    def hook():
+        with Lock(lock_order.CACHE_GETTER).hold():
+            yield
+
+    with pytest.raises(Frozen) as raised:
+        module.floored(Frozen())
+    assert [entry.name for entry in raised.traceback][1:] == ["floored", "__floor__"]
+    assert raised.value.__context__ is None
+
+
+def test_hooks_on_a_with_statement_nest_by_rank(module):
+    def hook_for(rank):
+        def hook():
+            entered.append(rank)
+            yield
+
+        return hook
+
+    entered = []
+    for rank in (1, 0, 2):
+        Edits(rank).surround(module.locked, part="lock")(hook_for(rank))
+    assert (module.locked(1), entered) == (2, [0, 1, 2])
+
+
 @pytest.mark.parametrize("text", ["* 99", "+ 2", "* other", "* ("])
 def test_source_that_changed_on_disk_is_refused(text, module, tmp_path):
-    (tmp_path / "lookalike.py").write_text(SOURCE.replace("* 2", text))
+    (tmp_path / "lookalike.py").write_text(SOURCE.replace("* 2", text, 1))
     with pytest.raises(StandDown, match="differs"):
         Edits().redirect(module.scaled, {"math.floor": math.ceil})
     assert module.scaled(1.5) == 2
@@ -94,11 +200,11 @@ def test_redirect_changes_one_function(module):
 def test_surround_sees_arguments_results_and_errors(module):
     def hook(x):
         if x == 0:
-            return Answer("early")
+            return Return("early")
         try:
-            return Answer((yield) + 1)
-        except TypeError:
-            return Answer("caught")
+            return Return((yield) + 1)
+        except Failed as failure:
+            return Return("caught") if type(failure.error) is TypeError else None
 
     Edits().surround(module.scaled)(hook)
     assert [module.scaled(x) for x in (0, 2, "text")] == ["early", 5, "caught"]
@@ -164,3 +270,16 @@ def test_recompiling_with_no_change_gives_the_same_code(function):
     again = rewrite.recompile(Source(stock, function.__globals__), [])
     assert instructions(again) == instructions(stock)
     assert {line for *_, line in again.co_lines()} == {line for *_, line in stock.co_lines()}
+
+
+def test_a_name_that_this_build_lacks_can_be_redirected(module):
+    module.math = object()
+    Edits().redirect(module.floored, {"math.floor": lambda x: "ours"})
+    assert module.floored(1) == "ours"
+
+
+def test_the_nodes_that_all_syntax_trees_share_are_left_alone(module):
+    Edits().surround(module.floored)(lambda: (yield))
+    assert not [
+        node for node in ast.walk(ast.parse("x = y")) if isinstance(node, ast.expr_context) and vars(node)
+    ]

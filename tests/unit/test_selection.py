@@ -1,9 +1,11 @@
-from importlib import import_module
+import inspect
+import sys
 
 import pytest
 import torch._dynamo  # noqa: F401
 
-from torchfix_fx.engine import selection
+from torchfix_fx.engine import lifecycle, selection
+from torchfix_fx.isolation import gil
 from torchfix_fx.patches.catalogue import PATCHES
 
 
@@ -34,6 +36,10 @@ def test_disable_outranks_only(wanted):
     assert "fx-hooks" not in wanted(ONLY="core", DISABLE="fx-hooks")
 
 
+def test_only_none_applies_nothing(wanted, caplog):
+    assert not wanted(ONLY=" None ") and wanted(ONLY="0") == wanted() and not caplog.messages
+
+
 def test_an_unknown_name_gets_one_warning(wanted, caplog):
     assert wanted(ONLY="core,nonsense") == wanted(ONLY="core")
     (message,) = caplog.messages
@@ -46,6 +52,14 @@ def test_a_fault_that_is_not_covered_says_so():
     assert not selection.is_uncovered(patch, "2.11.0")
 
 
+@pytest.mark.parametrize(
+    ("name", "has_fault"),
+    [("source-parsing", (3, 11) <= sys.version_info < (3, 11, 8)), ("frame-evaluator", not gil.is_on())],
+)
+def test_a_patch_for_other_pythons_is_not_needed(name, has_fault):
+    assert lifecycle.state_of(name).name == ("applied" if has_fault else "not-needed")
+
+
 def test_each_patch_comes_after_those_that_it_requires():
     names = [patch.name for patch in PATCHES]
     for index, patch in enumerate(PATCHES):
@@ -54,6 +68,9 @@ def test_each_patch_comes_after_those_that_it_requires():
 
 @pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
 def test_each_patch_reads_the_same_way(patch):
-    module = import_module(patch.module)
-    assert all(f"\n{word}: " in module.__doc__ for word in ("Symptom", "Cause", "Upstream", "Remove"))
+    module = lifecycle.load(patch)
+    assert all(
+        f"\n{word}: " in inspect.cleandoc(module.__doc__)
+        for word in ("Symptom", "Cause", "Upstream", "Remove")
+    )
     assert module.TARGETS and callable(module.apply)

@@ -1,6 +1,6 @@
 import pytest
 
-from torchfix_fx import hook, settings
+from torchfix_fx import environment, settings
 from torchfix_fx.editing.declaration import Range, covers
 
 NAMES = ["fx-hooks", "compile-once"]
@@ -16,7 +16,7 @@ MEANINGS = {name: [name] for name in NAMES}
 )
 def test_off_switch(value, off, monkeypatch):
     monkeypatch.setenv("TORCHFIX_FX_DISABLE", value)
-    assert hook.switched_off() is off
+    assert environment.switched_off() is off
 
 
 @pytest.mark.parametrize(

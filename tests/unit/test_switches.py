@@ -1,10 +1,9 @@
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 from hypothesis import given
 from hypothesis import strategies as st
 
-from torchfix_fx.editing.edits import Edits
 from torchfix_fx.isolation import switches
 
 
@@ -18,13 +17,11 @@ def test_blocks_that_cross_in_any_order_restore_the_start(on, order):
         yield
         state.is_on = before
 
-    state, edits, blocks = SimpleNamespace(is_on=False), Edits(), {}
-    with closing(SimpleNamespace(close=edits.undo)):
-        nested = switches.nested(edits, switch)
-        for thread in order:
-            if thread in blocks:
-                on(thread, blocks.pop(thread).__exit__, None, None, None)
-            else:
-                blocks[thread] = nested()
-                on(thread, blocks[thread].__enter__)
-            assert state.is_on == bool(blocks)
+    state, nested, blocks = SimpleNamespace(is_on=False), switches.nested(switch), {}
+    for thread in order:
+        if thread in blocks:
+            on(thread, blocks.pop(thread).__exit__, None, None, None)
+        else:
+            blocks[thread] = nested()
+            on(thread, blocks[thread].__enter__)
+        assert state.is_on == bool(blocks)

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from torchfix_fx.isolation import frames
+from torchfix_fx.isolation import frames, gil
 
 WAIT_SECONDS = 45.0
 Pause = Callable[[], object]
@@ -29,6 +29,9 @@ class Scenario:
     gpu: bool
     group: str = ""
     others: tuple[str, ...] = ()  # The patches that fix it on the releases that `patch` doesn't cover.
+    symptom: str = (
+        ""  # A pattern for the fault that it has on stock torch. No other fault counts as that one.
+    )
 
 
 SCENARIOS: dict[str, Scenario] = {}
@@ -39,12 +42,17 @@ class NotApplicable(Exception):
 
 
 def scenario(
-    patch: str | None = None, *others: str, limit: bool = False, fresh: bool = False, gpu: bool = False
+    patch: str | None = None,
+    *others: str,
+    limit: bool = False,
+    fresh: bool = False,
+    gpu: bool = False,
+    symptom: str = "",
 ) -> Callable[[Callable[[], None]], None]:
     def register(run: Callable[[], None]) -> None:
         name = run.__name__.replace("_", "-")
         SCENARIOS[name] = Scenario(
-            name, run, patch, limit, fresh or gpu, gpu, run.__globals__["GROUP"], others
+            name, run, patch, limit, fresh or gpu, gpu, run.__globals__["GROUP"], others, symptom
         )
 
     return register
@@ -64,6 +72,13 @@ def library(name: str) -> Any:
 def idle_thread() -> None:
     """Start one, as tqdm or Jupyter would."""
     Task(threading.Event().wait, 600).wait_until_inside("wait")
+
+
+def allow_several_shapes_at_once() -> None:
+    """Without the GIL, hits on different entries corrupt Dynamo's cache. This is docs/limits.md's workaround."""
+    if not gil.is_on():
+        needs(hasattr(torch._C._dynamo.eval_frame, "_set_lru_cache"), "way to keep Dynamo's cache in order")
+        torch._C._dynamo.eval_frame._set_lru_cache(False)
 
 
 def expect(condition: object, otherwise: str) -> None:
@@ -119,7 +134,7 @@ class Task:
         deadline, last = time.monotonic() + WAIT_SECONDS, None
         while self.thread.is_alive():
             stack = frames.stack_of(self.thread.ident or 0)
-            place = stack and (stack[0].address, stack[0].f_lasti)
+            place = stack and (stack[0].f_code, stack[0].f_lasti)
             if place == last and any(frame.f_code.co_name in function_names for frame in stack):
                 return
             expect(time.monotonic() < deadline, f"hung: a thread never reached {function_names}")

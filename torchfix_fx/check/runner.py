@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -21,7 +22,10 @@ from torchfix_fx.patches.catalogue import PATCHES
 from torchfix_fx.settings import normalise
 
 FIXED, FINE_UPSTREAM, KNOWN_LIMIT, FAILING = "fixed", "fine upstream", "known limit", "failing"
-VERDICTS = (FIXED, FINE_UPSTREAM, KNOWN_LIMIT, FAILING, NOT_APPLICABLE)
+UNEXPLAINED = (
+    "unexplained"  # It passes with the package, but stock torch fails for some other reason than its own.
+)
+VERDICTS = (FIXED, FINE_UPSTREAM, KNOWN_LIMIT, FAILING, NOT_APPLICABLE, UNEXPLAINED)
 
 
 def select(names: list[str]) -> list[Scenario]:
@@ -85,13 +89,25 @@ def outcomes(batch: list[Scenario], **variables: str) -> Any:
             process.kill()
 
 
-def _result(scenario: Scenario, stock: dict[str, str], patched: dict[str, str]) -> dict[str, Any]:
+def verdict_of(scenario: Scenario, stock: dict[str, str], patched: dict[str, str]) -> str:
+    def has_the_symptom(outcome: dict[str, str]) -> bool:
+        return outcome["result"] == FAULT and bool(
+            scenario.symptom and re.search(scenario.symptom, outcome["detail"])
+        )
+
     if patched["result"] == FAULT:
-        verdict = KNOWN_LIMIT if scenario.limit and stock["result"] == FAULT else FAILING
-    elif patched["result"] == OK:
-        verdict = FIXED if stock["result"] == FAULT else FINE_UPSTREAM
-    else:
-        verdict = NOT_APPLICABLE
+        return (
+            KNOWN_LIMIT if scenario.limit and has_the_symptom(stock) and has_the_symptom(patched) else FAILING
+        )
+    if patched["result"] != OK:
+        return NOT_APPLICABLE
+    if stock["result"] != FAULT:
+        return FINE_UPSTREAM
+    return FIXED if has_the_symptom(stock) else UNEXPLAINED
+
+
+def _result(scenario: Scenario, stock: dict[str, str], patched: dict[str, str]) -> dict[str, Any]:
+    verdict = verdict_of(scenario, stock, patched)
     patches = [name for name in (scenario.patch, *scenario.others) if name]
     return {
         "name": scenario.name,
@@ -103,5 +119,5 @@ def _result(scenario: Scenario, stock: dict[str, str], patched: dict[str, str]) 
         "stock": stock["result"],
         "patched": patched["result"],
         "detail": patched["detail"] or stock["detail"],
-        "log": patched["log"] if verdict == FAILING else "",
+        "log": patched["log"] if verdict == FAILING else stock["log"] if verdict == UNEXPLAINED else "",
     }

@@ -17,6 +17,7 @@ from typing import Any
 from torchfix_fx.check import global_state, operations
 from torchfix_fx.check.harness import Task
 from torchfix_fx.check.runner import environment
+from torchfix_fx.isolation import lock_order
 
 THREADS = 8
 START_SECONDS, GRACE_SECONDS = 600, 180  # For the first uses, and for the last operations to end.
@@ -32,12 +33,15 @@ def run_apart(seconds: float, seed: int) -> dict[str, Any]:
             return dict(json.loads(line))
     what = "hung" if "Timeout (" in done.stderr else f"crashed with status {done.returncode}"
     stacks = done.stderr[max(done.stderr.find("Current thread"), done.stderr.find("Timeout ("), 0) :]
-    return {"operations": 0, "faults": [f"{what}\n{stacks[:60000]}"]}
+    return {"operations": 0, "first_uses": 0, "faults": [f"{what}\n{stacks[:60000]}"]}
 
 
 def run(seconds: float, seed: int) -> dict[str, Any]:
     table, drawn, faults = operations.prepare(), list[str](), list[str]()
     results: dict[str, object] = {}
+    lock_order.on_violation.append(
+        lambda what: faults.append(f"{what}\n{''.join(traceback.format_stack(limit=20))}")
+    )
 
     def attempt(name: str) -> object:
         drawn.append(name)
@@ -77,7 +81,8 @@ def run(seconds: float, seed: int) -> dict[str, Any]:
             for name, now in after.items()
             if now != before[name]
         ]
-    return {"operations": len(drawn), "by_operation": dict(Counter(drawn)), "faults": list(faults)}
+    counts = {"operations": len(drawn), "first_uses": len(results), "by_operation": dict(Counter(drawn))}
+    return {**counts, "faults": list(faults)}
 
 
 def _on_threads(work: Callable[[int], None], faults: list[str]) -> None:

@@ -19,8 +19,10 @@ from pathlib import Path
 import torch
 
 import torchfix_fx
-from torchfix_fx.check.harness import NotApplicable, Scenario
+from torchfix_fx.check.harness import NotApplicable, Scenario, expect
 from torchfix_fx.check.scenarios import SCENARIOS
+from torchfix_fx.environment import items_of
+from torchfix_fx.isolation import lock_order
 from torchfix_fx.patches.catalogue import PATCHES
 
 OK, FAULT, NOT_APPLICABLE = "ok", "fault", "n/a"
@@ -30,19 +32,24 @@ OPT_IN = [patch.name for patch in PATCHES if patch.opt_in]
 
 def run_here(scenario: Scenario, report: Path) -> None:
     """Run one scenario, write its outcome, and end the process: it may have threads that never will."""
+    faulthandler.enable()
     faulthandler.dump_traceback_later(FRESH_SECONDS if scenario.fresh else FORKED_SECONDS, exit=True)
+    violations = list[str]()
     try:
         if scenario.patch and scenario.patch in OPT_IN:
             torchfix_fx.revert()
-            os.environ["TORCHFIX_FX_ENABLE"] = scenario.patch
+            os.environ["TORCHFIX_FX_ENABLE"] = ",".join([*items_of("TORCHFIX_FX_ENABLE"), scenario.patch])
             torchfix_fx.apply()
+        lock_order.on_violation.append(violations.append)
         scenario.run()
+        expect(not violations, f"locks out of order: {violations}")
         outcome = [OK, ""]
     except NotApplicable as reason:
         outcome = [NOT_APPLICABLE, str(reason)]
     except BaseException as error:
         traceback.print_exc()
-        outcome = [FAULT, f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"]
+        message = " ".join(str(error).split()) or f"in {traceback.extract_tb(error.__traceback__)[-1].name}"
+        outcome = [FAULT, f"{type(error).__name__}: {message[:200]}"]
     partial = report.with_suffix(".partial")  # A thread that is still running can crash the process here.
     partial.write_text(json.dumps(outcome))
     partial.rename(report)

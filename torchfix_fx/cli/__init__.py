@@ -18,7 +18,13 @@ def main(arguments: list[str] | None = None) -> int:
     status.add_argument(
         "--strict",
         action="store_true",
-        help="exit 1 if the hook doesn't fire, all is off or a patch stood down",
+        help="exit 1 if the hook doesn't fire, all is off, a patch stood down or a setting has an unknown name",
+    )
+    status.add_argument(
+        "--diff",
+        nargs="*",
+        metavar="PATCH",
+        help="show each recompiled function beside torch's; default: all",
     )
     check = commands.add_parser("check", help="run the scenarios on this torch, stock beside patched")
     check.add_argument(
@@ -40,7 +46,10 @@ def main(arguments: list[str] | None = None) -> int:
 
     options = parser.parse_args(arguments)
     if options.command == "status":
-        return showing.show_status(options.json, options.edits, options.strict)
+        try:
+            return showing.show_status(options.json, options.edits, options.strict, options.diff)
+        except showing.UnknownPatch as error:
+            status.error(str(error))
     if options.command == "run":
         return run.error(running.run(options))
     if options.stress and options.names:

@@ -19,7 +19,7 @@ def show_scenarios(scenarios: list[Any], as_json: bool) -> int:
         line += f" {result['verdict']:13} {result['name']}"
         if result["opt_in"]:
             line += f" (with TORCHFIX_FX_ENABLE={result['patch']})"
-        if result["patched"] != "ok":
+        if result["patched"] != "ok" or result["verdict"] == runner.UNEXPLAINED:
             line += f": {result['detail']}"
         print(line, *result["log"].splitlines(), sep="\n    ", file=progress, flush=True)
     counts = Counter(result["verdict"] for result in results)

@@ -7,9 +7,11 @@ import importlib.util
 import json
 import os
 import sys
+from pathlib import Path
 
-from torchfix_fx import hook
+from torchfix_fx import environment
 from torchfix_fx.cli.showing import hook_fires
+from torchfix_fx.recording.outputs import may_overwrite
 
 
 def run(options: argparse.Namespace) -> str:
@@ -27,12 +29,15 @@ def run(options: argparse.Namespace) -> str:
         name: path and os.path.abspath(path)
         for name, path in (("json", options.json), ("trace", options.trace))
     }
-    for path in filter(None, files.values()):
-        try:
-            open(path, "a").close()
-        except OSError as error:
-            return f"can't write {path}: {error.strerror}"
-    variables = {**os.environ, hook.RUN_REQUEST: json.dumps({**files, "stall": options.stall})}
+    paths = [Path(path) for path in files.values() if path]
+    try:
+        if refused := [path for path in paths if not may_overwrite(path)]:
+            return f"won't overwrite {refused[0]}, which is not a report or a timeline. Name a file for the output"
+        for path in paths:
+            path.open("a").close()
+    except OSError as error:
+        return f"can't write {error.filename}: {error.strerror}"
+    variables = {**os.environ, environment.RUN_REQUEST: json.dumps({**files, "stall": options.stall})}
     if options.stock:
         variables["TORCHFIX_FX_DISABLE"] = "1"
     os.execve(sys.executable, [sys.executable, *(["-m"] if is_module else ["--"]), *program], variables)

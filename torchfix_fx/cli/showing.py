@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 import torchfix_fx
+from torchfix_fx.settings import normalise
 
 _ASK_ABOUT_HOOK = (
     "import sys; print(any(getattr(f, '__module__', '') == 'torchfix_fx.hook' for f in sys.meta_path))"
@@ -24,15 +25,43 @@ def hook_fires(**variables: str) -> bool:
     return answer.stdout.split()[-1:] == ["True"]
 
 
-def show_status(as_json: bool, with_edits: bool, strict: bool) -> int:
-    from torchfix_fx.engine import status
+class UnknownPatch(Exception):
+    pass
 
-    _import_what_patches_wait_for(other_libraries=with_edits or strict)
+
+def show_status(as_json: bool, with_edits: bool, strict: bool, diff_of: list[str] | None) -> int:
+    from torchfix_fx.engine import diffs, status
+
+    to_diff = None if diff_of is None else _patches_named(diff_of)
+    _import_what_patches_wait_for(other_libraries=with_edits or strict or to_diff is not None)
     report = {**torchfix_fx.status(), "hook_fires": hook_fires()}
     if with_edits:
         report.update(edits=status.edits(), effects=status.effects())
+    if to_diff is not None:
+        report["diffs"] = diffs.of(to_diff)
     print(json.dumps(report, indent=2) if as_json else _text(report))
     return int(strict and bool(_problems(report)))
+
+
+def _patches_named(names: list[str]) -> set[str]:
+    """A subject stands for its patches, and no name for all."""
+    rows, names = (
+        torchfix_fx.status()["patches"],
+        [each for name in names for each in name.split(",") if each],
+    )
+    found = {
+        name: {
+            row["name"]
+            for row in rows
+            if normalise(name) in (row["name"], row["subject"]) or name == row["name"]
+        }
+        for name in names
+    }
+    if unknown := [name for name in names if not found[name]]:
+        raise UnknownPatch(
+            f"no patch is called {unknown[0]!r}. Valid: {', '.join(row['name'] for row in rows)}"
+        )
+    return set().union(*found.values()) or {row["name"] for row in rows}
 
 
 def _import_what_patches_wait_for(other_libraries: bool) -> None:
@@ -42,15 +71,20 @@ def _import_what_patches_wait_for(other_libraries: bool) -> None:
         patch = lifecycle.patches[each["name"]]
         if each["state"] == "waiting" and (other_libraries or patch.subject != "libraries"):
             with suppress(ImportError):  # It isn't installed, so its patch goes on waiting.
-                importlib.import_module(patch.loads_after)
+                importlib.import_module(patch.after)
     importlib.import_module("torch._inductor.compile_fx")  # It brings the rest of Inductor.
 
 
 def _problems(report: dict[str, Any]) -> list[str]:
     if not report["enabled"]:
         return ["it is turned off"]
-    stood_down = [f"{each['name']} stood down" for each in report["patches"] if each["state"] == "stood-down"]
-    return stood_down if report["hook_fires"] else ["the start-up hook doesn't fire", *stood_down]
+    problems = [] if report["hook_fires"] else ["the start-up hook doesn't fire"]
+    for state in ("stood-down", "failed"):
+        if names := [each["name"] for each in report["patches"] if each["state"] == state]:
+            which = ", ".join(names) if len(names) <= 3 else f"{len(names)} patches"
+            problems.append(f"{which} {state.replace('-', ' ')}")
+    ignored = report["ignored_settings"].items()
+    return problems + [f"{variable} has unknown {', '.join(names)}" for variable, names in ignored]
 
 
 def _text(report: dict[str, Any]) -> str:
@@ -74,6 +108,11 @@ def _text(report: dict[str, Any]) -> str:
         lines.append(
             "GIL: on again in this free-threaded Python, as after importing Triton. PYTHON_GIL=0 keeps it off."
         )
+    lines += [f"untested: {package} {version}" for package, version in report["untested"].items()]
+    if report.get("diffs") == []:
+        lines.append("no function is recompiled for these patches; --edits lists their other changes")
+    if "diffs" in report and "edits" not in report:
+        return "\n".join([*lines, *map(_diff_text, report["diffs"])])
     width = max(len(row["name"]) for row in rows)
     for subject in sorted({row["subject"] for row in rows}):
         lines.append(subject)
@@ -82,7 +121,15 @@ def _text(report: dict[str, Any]) -> str:
             lines += _changes_by(row["name"], report)
     if own_effects := _changes_by("(package)", report):
         lines += ["the package itself", *own_effects]
-    return "\n".join(lines)
+    return "\n".join([*lines, *map(_diff_text, report.get("diffs", ()))])
+
+
+def _diff_text(function: dict[str, Any]) -> str:
+    hooks = [
+        f"# {each['name']}: {each['object']} of {each['patch']}, at {each['file']}:{each['line']}"
+        for each in function["hooks"]
+    ]
+    return "\n".join(["", f"# {function['target']}", *hooks, function["diff"]])
 
 
 def _changes_by(patch: str, report: dict[str, Any]) -> list[str]:

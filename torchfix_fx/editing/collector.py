@@ -2,23 +2,27 @@
 
 import gc
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-from torchfix_fx.hook import RLock
+from torchfix_fx.editing.hooks import AroundHook, context
+from torchfix_fx.native import RLock
 
-lock = RLock()
+lock = RLock()  # Not the mutex, whose holder is one of the threads that a stall's report has to show.
+_OUT_OF_REACH = 2**31 - 7  # A threshold that no program sets, so one that it sets meanwhile is seen and kept.
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Before Python 3.12, a collection can switch threads inside ast.parse or sys._current_frames."""
+@context
+def collector_paused() -> AroundHook:
+    """Before Python 3.12, a collection can switch threads inside ast.parse or sys._current_frames.
+
+    Whether the collector is enabled is the program's business, so only its threshold is touched.
+    """
+    if sys.version_info >= (3, 12):
+        return
     with lock:
-        pause = sys.version_info < (3, 12) and gc.isenabled()
+        threshold = gc.get_threshold()[0]
         try:
-            if pause:
-                gc.disable()
+            gc.set_threshold(_OUT_OF_REACH)
             yield
         finally:
-            if pause:
-                gc.enable()
+            if gc.get_threshold()[0] == _OUT_OF_REACH:
+                gc.set_threshold(threshold)

@@ -1,10 +1,9 @@
 """What a patch declares, and which torch releases that covers."""
 
-from __future__ import annotations
-
 import functools
 import re
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 
 class Range(NamedTuple):
@@ -17,18 +16,20 @@ class Patch(NamedTuple):
 
     name: str
     subject: str
-    loads_after: str  # The module whose import makes it relevant.
+    after: str  # The module whose import makes it relevant.
     since: str | None = None
     until: str | None = None  # The first release that doesn't get it.
-    requires: tuple[str, ...] = ()  # These are applied first.
-    completed_by: tuple[str, ...] = ()  # These come later, but this one is not safe if they are off.
+    requires: Sequence[str] = ()  # These are applied first.
+    completed_by: Sequence[str] = ()  # These may come later, but this one is not safe if they are off.
     opt_in: bool = False
     fault: Range | None = None  # The releases that have the fault, if the patch doesn't cover them all.
+    python: Callable[[], bool] | None = None  # Whether the running Python has the fault, if only some do.
+    table: str | None = None  # The module whose `row(name)` gives its code, if it has no file of its own.
     package: str = "torchfix_fx.patches"
 
     @property
     def module(self) -> str:
-        return f"{self.package}.{self.subject}.{self.name.partition(':')[0].replace('-', '_')}"
+        return f"{self.package}.{self.table or self.subject + '.' + self.name.replace('-', '_')}"
 
 
 class Target(NamedTuple):
@@ -38,6 +39,7 @@ class Target(NamedTuple):
     parameters: str | None = None  # For a function, a pattern for its parameter names: "self, root(, x)?".
     since: str | None = None
     until: str | None = None  # The first release without it.
+    idle: Callable[[Any], object] | None = None  # For a global that becomes per thread; see thread_values.py.
 
     @property
     def module(self) -> str:
@@ -49,7 +51,7 @@ def parse_version(text: str) -> tuple[tuple[int, int], bool]:
     """A version's release, and whether it is a nightly, which may still look like the release before."""
     numbers = re.match(r"v?(\d+)\.(\d+)(\.\d+(\+|$))?", text)
     if numbers is None:
-        raise ValueError(f"can't read the torch version {text!r}")
+        raise ValueError(f"can't read the version {text!r}")
     release = (int(numbers[1]), int(numbers[2]))
     if numbers[3]:  # A plain release spares `import torch` the 9 ms that loading packaging takes.
         return release, False

@@ -1,15 +1,15 @@
 """The only ways in which a patch changes torch. Each one records what it changed, and how to take it back."""
 
-from __future__ import annotations
-
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
-from types import FunctionType, ModuleType, NoneType
+from collections.abc import Callable, Collection, Mapping
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
-from torchfix_fx.editing import modules, rewrite
+from torchfix_fx.editing import faults, modules, rewrite
+from torchfix_fx.editing.changes import Change, Relocate, Rename, Surround, meaning_of
 from torchfix_fx.editing.functions import (
     code_tree,
     functions_in,
@@ -18,12 +18,10 @@ from torchfix_fx.editing.functions import (
     module_namespaces,
     parameters_of,
 )
-from torchfix_fx.editing.hooks import Hook, Steps
+from torchfix_fx.editing.hooks import AroundHook, Hook
 from torchfix_fx.errors import StandDown
-from torchfix_fx.hook import ThreadLocal
 
 F = TypeVar("F", bound=Callable[..., Any])
-T = TypeVar("T")
 
 SET, WRAPPED, RECOMPILED, CLASS_CHANGED = "set", "wrapped", "recompiled", "class changed"
 _ABSENT = object()
@@ -39,11 +37,24 @@ class Edit:
 
 
 class Edits:
-    """The changes that one patch has made. `rank` is its place in the catalogue."""
+    """The changes that one patch has made. `rank` is its place in the catalogue.
 
-    def __init__(self, rank: int = 0, only_watches: bool = False) -> None:
-        self.rank, self.only_watches = rank, only_watches
+    A fault in a hook, a stand-in or a callback that is given here stays the patch's: see faults.py.
+    `check` is shown each function before it is edited, and may raise StandDown.
+    """
+
+    def __init__(
+        self, rank: int = 0, patch: str = "a patch", check: Callable[[FunctionType], None] = faults.nothing
+    ) -> None:
+        self.rank, self.patch, self.check = rank, patch, check
         self.made: list[Edit] = []
+
+    def relies_on(self, value: object) -> None:
+        if type(function := layers(value)[-1]) is FunctionType:
+            self.check(function)
+
+    def with_fallback(self, ours: Callable[..., Any], stock: Callable[..., Any]) -> Callable[..., Any]:
+        return faults.with_fallback(self.patch, ours, stock)
 
     def note(self, target: str, how: str, undo: Callable[[], object]) -> None:
         """Record a change that the patch has made by hand. One to our own objects has no target."""
@@ -51,11 +62,13 @@ class Edits:
 
     def undo(self) -> None:
         while self.made:
-            self.made.pop().undo()
+            with faults.Contained(self.patch):
+                self.made.pop().undo()
 
-    def register(self, registry: list[T], item: T) -> None:
-        """Add to one of the package's own lists."""
-        registry.append(item)
+    def register(self, registry: list[Any], callback: Callable[..., object], first: bool = False) -> None:
+        """Add to one of the package's own lists. If the callback fails, its answer is None."""
+        item = self.with_fallback(callback, faults.nothing)
+        registry.insert(0 if first else len(registry), item)
         self.note("", SET, functools.partial(registry.remove, item))
 
     def set(self, owner: object, name: str, value: object, how: str = SET) -> None:
@@ -71,91 +84,103 @@ class Edits:
 
         self.made.append(Edit(_path(owner, name), how, undo, lambda: vars(owner).get(name) is value))
 
-    def replace(self, owner: object, name: str, *, everywhere: bool = False) -> Callable[[F], F]:
-        """Decorator: put a function in place of another. `everywhere` follows `from owner import name`."""
+    def replace(
+        self, owner: object, name: str, *, everywhere: bool = False, traced: bool = False
+    ) -> Callable[[F], F]:
+        """Decorator: put a function in place of another, which is called instead if the new one fails.
+
+        `everywhere` follows `from owner import name`. One that Dynamo is to trace has to contain its own faults.
+        """
 
         def decorate(function: F) -> F:
             old = getattr(owner, name)
-            if getattr(old, "__globals__", {}).get("__name__", "").startswith("torchfix_fx.patches."):
+            if getattr(old, "__globals__", None) is vars(faults):
                 raise StandDown(f"two patches replace {_path(owner, name)}; they have to surround it")
-            functools.update_wrapper(function, old)
-            kind = type(inspect.getattr_static(owner, name))
-            self.set(
-                owner, name, kind(function) if kind in (staticmethod, classmethod) else function, WRAPPED
+            self.relies_on(old)
+            new: Any = functools.update_wrapper(
+                function if traced else self.with_fallback(function, old), old
             )
+            kind = type(inspect.getattr_static(owner, name))
+            self.set(owner, name, kind(new) if kind in (staticmethod, classmethod) else new, WRAPPED)
             if everywhere:
-                self._rebind_imports(name, old, function)
-            return function
+                self._rebind_imports(name, old, new)
+            return new
 
         return decorate
 
-    def surround(self, function: Any) -> Callable[[Callable[..., Steps]], None]:
-        """Decorator: run a generator around this function's body. hooks.py has the details."""
+    def surround(
+        self, function: Any, *, part: str | None = None, names: Collection[str] = ()
+    ) -> Callable[[Callable[..., AroundHook]], None]:
+        """Decorator: run a generator around this function's body. hooks.py has the details.
+
+        `part` narrows that to the `with` statements that use this name.
+        Each of the (dotted) `names` means an attribute of what the hook yields, with "_" for ".", if it yields.
+        """
         function = layers(function)[-1]
+        self.check(function)
 
         def decorate(hook: Any) -> None:
             wanted, offered = parameters_of(hook), parameters_of(function)
             if wanted and not set(wanted.split(", ")) <= set(offered.split(", ")):
                 raise StandDown(f"{function.__qualname__} takes ({offered}), not ({wanted})")
-            self._recompile(function, rewrite.Surround(self.rank, Hook(hook, self.only_watches)))
+            self._recompile(function, Surround(self.rank, Hook(hook, self.patch), part, names))
 
         return decorate
 
     def redirect(self, function: Any, names: Mapping[str, object]) -> None:
-        """Inside this one function, make each (dotted) name mean the given object."""
-        attributes = {name: name.replace(".", "_") for name in names}
-        holder = _Holder({attributes[name]: value for name, value in names.items()})
+        """Inside this one function, make each (dotted) name mean the given object.
+
+        A function falls back on what the name means in the module, unless it comes from `with_fallback`.
+        """
+        attributes, holder = {name: name.replace(".", "_") for name in names}, SimpleNamespace()
+        for name, value in names.items():
+            is_function = isinstance(value, (FunctionType, MethodType, functools.partial))
+            if is_function and faults.stand_in_of(value) is value:
+                # A build without CUDA lacks some names that it uses.
+                with contextlib.suppress(AttributeError):
+                    value = self.with_fallback(value, meaning_of(name, layers(function)[-1].__globals__))
+            setattr(holder, attributes[name], value)
         self.redirect_to(function, holder, attributes)
 
     def redirect_to(self, function: Any, holder: object, attributes: Mapping[str, str]) -> None:
         """Inside this one function, make each name mean an attribute of the holder, looked up at each use."""
         function = layers(function)[-1]
+        self.check(function)
         # If it is a decorator, it has already made closures, which hold the code nested in it.
         nested = list(code_tree(rewrite.stock_code(function.__code__)))[1:]
         siblings = functions_in(sys.modules[function.__globals__["__name__"]]) if nested else []
         closures = [sibling for sibling in siblings if rewrite.stock_code(sibling.__code__) in nested]
-        rename = rewrite.Rename(self.rank, holder, attributes)
+        rename = Rename(self.rank, function.__globals__, holder, attributes)
         for each in (function, *closures):
             self._recompile(each, rename)
         if missing := attributes.keys() - rename.found:
             raise StandDown(f"{function.__qualname__} doesn't use {', '.join(missing)}")
 
-    def per_thread(self, module: ModuleType, **idle: Callable[[], object]) -> Any:
-        """Give each thread its own value of some globals, starting from `idle[name]()`. Returns their holder."""
+    def redirect_in_module(self, module: ModuleType, holder: object, *names: str) -> None:
+        """Inside all of a module's functions, make each name mean the holder's attribute of that name."""
+        self._recompile_users(module, names, Rename(self.rank, vars(module), holder, {n: n for n in names}))
 
-        class Values(ThreadLocal):
-            def __init__(self) -> None:
-                for name, make in idle.items():
-                    setattr(self, name, make())
-
-        values = Values()
-        for name in idle:
-            # This thread keeps the containers, which others have imported. A flag may be another thread's.
-            if type(getattr(values, name)) not in (NoneType, bool, FunctionType):
-                setattr(values, name, vars(module)[name])
-        self.move(module, values, *idle)
-        return values
-
-    def move(self, module: ModuleType, holder: object, *names: str) -> None:
-        """Make some globals attributes of the holder, for the module's functions and for everyone else."""
-        self.follow(module, holder, *names)
+    def relocate(self, module: ModuleType, holder: Any, *names: str) -> None:
+        """Keep some globals in `holder.values`, for the module's functions and for everyone else."""
+        self._recompile_users(module, names, Relocate(self.rank, module.__name__, holder, names))
         for name in names:
             modules.forward(module, name, holder)
-            undo = functools.partial(modules.stop_forwarding, module, name)
+            undo = functools.partial(modules.stop_forwarding, module, name, holder.values)
             self.made.append(
                 Edit(module.__name__, CLASS_CHANGED, undo, lambda: modules.has_our_class(module))
             )
 
-    def follow(self, module: ModuleType, holder: object, *names: str) -> None:
-        """Make all of a module's functions use `holder.name` in place of each named global."""
-        rename, words = rewrite.Rename(self.rank, holder, {name: name for name in names}), set(names)
+    def _recompile_users(self, module: ModuleType, names: Collection[str], change: Change) -> None:
+        words = set(names)
         for function in functions_in(module):
             if has_names(function.__code__, words):
                 if not words.isdisjoint(function.__code__.co_varnames):
                     raise StandDown(f"{function.__qualname__} has a local with the name of a global")
-                self._recompile(function, rename)
+                self.check(function)
+                self._recompile(function, change)
 
-    def _recompile(self, function: FunctionType, change: rewrite.Change) -> None:
+    def _recompile(self, function: FunctionType, change: Change) -> None:
+        change.patch = self.patch
         rewrite.add(function, change)
         target = f"{function.__globals__['__name__']}:{function.__qualname__}"
         undo = functools.partial(rewrite.remove, function, change)
@@ -174,13 +199,6 @@ class Edits:
         self.note("", WRAPPED, undo)
         for module in rebind(old, new):
             self.note(f"{module}:{name}", WRAPPED, undo)
-
-
-class _Holder:
-    """Like SimpleNamespace, but hashable, as a constant in code has to be."""
-
-    def __init__(self, attributes: dict[str, object]) -> None:
-        vars(self).update(attributes)
 
 
 def _path(owner: Any, name: str) -> str:

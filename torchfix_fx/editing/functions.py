@@ -1,7 +1,5 @@
 """Finds the functions and code objects behind a module or a decorated function."""
 
-from __future__ import annotations
-
 import functools
 import inspect
 import sys

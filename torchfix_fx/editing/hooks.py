@@ -1,104 +1,139 @@
 """Runs a patch's generator around the body of a recompiled function, with no frame between it and its caller.
 
-@edits.surround(function)
-def hook(frame):            # It names the function's parameters that it wants.
-    ...                     # This runs first. Returning here lets the body run, with nothing after it.
-    result = yield          # The body runs. What it raises is raised here.
-    return Answer(other)    # At either point, this becomes the function's result.
+    @edits.surround(function)
+    def hook(frame):              # It names the function's parameters that it wants.
+        ...                       # This runs first. Returning here lets the body run, with nothing after it.
+        result = yield            # The body runs. If it raises, `Failed` is raised here.
+        return Return(other)      # At either point, this becomes the function's result.
+
+Guarantees: the body's exception never enters the generator, so it comes out untouched, traceback and all.
+    At a fault in a patch's hook, the body runs, or its result stands, as if there were no hook.
+Assumes: a hook cleans up in `finally` or `with`. If an interrupt skips its end, that runs when it is freed.
+Locks: none.
 """
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
-from types import TracebackType
+import contextlib
+import functools
+import typing
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
-from torchfix_fx.log import warn_once
+from torchfix_fx.editing import faults
 
 
-class Answer(BaseException):
+class Return(BaseException):
     """A result in place of the function's own. It is raised only to leave the function's body."""
 
     def __init__(self, value: object) -> None:
         self.value = value
 
 
-Steps = Generator[None, Any, Answer | None]
+class Failed(BaseException):
+    """Tells a hook that the body has raised. Unless the hook gives a `Return`, that error goes on."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+
+AroundHook = Generator[Any, Any, Return | None]
+
+
+class HookRun:
+    """The context manager that drives a hook around one run of the body. With a `patch`, it contains faults."""
+
+    __slots__ = ("fault", "generator", "is_waiting", "patch", "result", "yielded")
+
+    def __init__(self, generator: AroundHook, patch: str | None = None) -> None:
+        self.generator, self.patch, self.result, self.is_waiting = generator, patch, None, False
+        self.fault = ""
+
+    def __enter__(self) -> HookRun:
+        try:
+            self.yielded = next(self.generator)
+            self.is_waiting = True
+        except StopIteration as end:
+            if end.value is not None:
+                raise Return(end.value.value) from None
+        except Exception as fault:
+            if self.patch is None or not faults.is_ours(fault):
+                raise
+            self.fault = faults.describe(fault)
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        result, self.result = self.result, None  # A traceback can keep the function's frame, and so this.
+        try:
+            if self.is_waiting:
+                self.generator.send(result) if error is None else self.generator.throw(Failed(error))
+            elif self.fault and error is None:  # If the body fails too, the arguments were at fault.
+                faults.note(str(self.patch), self.fault)
+        except StopIteration as end:
+            if end.value is not None:
+                raise Return(end.value.value) from None
+        except Failed:
+            pass
+        except Exception as fault:
+            if not faults.contain(self.patch, fault):
+                raise
+
+
+def _no_hook() -> AroundHook:
+    yield from ()
+
+
+def context(hook: Callable[..., AroundHook]) -> Callable[..., HookRun]:
+    """In place of contextlib.contextmanager, which assigns to the exceptions that pass through it."""
+
+    @functools.wraps(hook)
+    def run(*args: Any, **kwargs: Any) -> HookRun:
+        return HookRun(hook(*args, **kwargs))
+
+    return run
+
+
+def context_with_fallback(
+    patch: str, ours: Callable[..., Any], stock: Callable[..., Any]
+) -> Callable[..., HookRun]:
+    """Both make context managers. The block runs in that of `stock` if entering that of `ours` fails."""
+
+    def in_ours(args: tuple[Any, ...], kwargs: dict[str, Any]) -> AroundHook:
+        with ours(*args, **kwargs):
+            yield
+
+    @context
+    def in_either(*args: Any, **kwargs: Any) -> AroundHook:
+        with (
+            Hook(in_ours, patch).run([args, kwargs]) as run,
+            contextlib.nullcontext() if run.is_waiting else stock(*args, **kwargs),
+        ):
+            yield
+
+    return in_either
 
 
 class Hook:
     """What recompiled code holds as a constant."""
 
-    Answer = Answer
+    Return = Return
 
-    def __init__(self, generator_function: Any, only_watches: bool = False) -> None:
-        self.generator_function = generator_function
-        self.kind = _WatchingCall if only_watches else Call
+    def __init__(self, generator_function: Any, patch: str | None = None) -> None:
+        self.generator_function, self.patch = generator_function, patch
 
-    def call(self, *arguments: object) -> Call:
-        return self.kind(self.generator_function(*arguments))
-
-
-class Call:
-    """The context manager around one run of the body."""
-
-    __slots__ = ("result", "steps", "waiting")
-
-    def __init__(self, steps: Steps) -> None:
-        self.steps, self.result, self.waiting = steps, None, False
-
-    def __enter__(self) -> Call:
+    def run(self, arguments: Sequence[object] = ()) -> HookRun:
         try:
-            next(self.steps)
-            self.waiting = True
-        except StopIteration as end:
-            if end.value is not None:
-                raise Answer(end.value.value) from None
-        return self
+            return HookRun(self.generator_function(*arguments), self.patch)
+        except Exception as fault:
+            if not faults.contain(self.patch, fault):
+                raise
+        return HookRun(_no_hook())
 
-    def keep(self, result: Any) -> Any:
-        self.result = result
+    @staticmethod
+    def keep(run: HookRun, result: Any) -> Any:
+        run.result = result
         return result
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if not self.waiting:
-            return
-        try:
-            if error is None:
-                self.steps.send(self.result)
-            else:
-                self.steps.throw(error)
-        except StopIteration as end:
-            if end.value is not None:
-                raise Answer(end.value.value) from None
-        except BaseException as raised:
-            # A generator turns a StopIteration that passes through it into a RuntimeError.
-            passed_through = raised is error or (
-                isinstance(error, StopIteration) and raised.__cause__ is error
-            )
-            if not passed_through:
-                raise
-        if error is not None:
-            error.__traceback__ = traceback
-
-
-class _WatchingCall(Call):
-    """A fault in a hook that only watches must not become the program's."""
-
-    def __enter__(self) -> Call:
-        with _logged():
-            super().__enter__()
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        with _logged():
-            super().__exit__(kind, error, traceback)
-
-
-@contextmanager
-def _logged() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        warn_once(f"the report may be incomplete, because watching failed with {type(error).__name__}.")
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Code that is pickled by value gets a hook that does nothing, made of the standard library alone."""
+        return type, ("NoHook", (), {"run": contextlib.nullcontext, "keep": typing.cast, "Return": ()})

@@ -1,9 +1,8 @@
 """Forwards a module's attributes to another object, by giving the module a class with properties."""
 
-from __future__ import annotations
-
 import sys
 from types import ModuleType
+from typing import Any
 
 _our_classes: dict[str, type] = {}
 # From Python 3.14, hot code reads a module's dict directly, past any property, unless its class has its own lookup.
@@ -25,21 +24,28 @@ def _has_own_lookup(kind: type) -> bool:
     return hasattr(kind, "__getattr__") or kind.__getattribute__ is not ModuleType.__getattribute__
 
 
-def forward(module: ModuleType, name: str, holder: object) -> None:
+def forward(module: ModuleType, name: str, holder: Any) -> None:
+    """The module's dict gets each write too, as it does on stock torch, for code that reads it there."""
+
+    def write(_: object, value: object) -> None:
+        setattr(holder.values, name, value)
+        vars(module)[name] = value
+
+    def delete(_: object) -> None:
+        delattr(holder.values, name)
+
     if module.__name__ not in _our_classes:
         members = _OWN_LOOKUP if sys.version_info >= (3, 14) and not _has_own_lookup(type(module)) else {}
         _our_classes[module.__name__] = PassesForModule("module", (type(module),), members)
         module.__class__ = _our_classes[module.__name__]
-    attribute = property(
-        lambda _: getattr(holder, name),
-        lambda _, value: setattr(holder, name, value),
-        lambda _: delattr(holder, name),
+    setattr(
+        _our_classes[module.__name__], name, property(lambda _: getattr(holder.values, name), write, delete)
     )
-    setattr(_our_classes[module.__name__], name, attribute)
 
 
-def stop_forwarding(module: ModuleType, name: str) -> None:
+def stop_forwarding(module: ModuleType, name: str, values: object) -> None:
     kind = _our_classes[module.__name__]
+    vars(module)[name] = getattr(values, name, None)  # The last write may have been another thread's.
     delattr(kind, name)
     if not any(type(each) is property for each in vars(kind).values()):
         module.__class__ = _our_classes.pop(module.__name__).__bases__[0]

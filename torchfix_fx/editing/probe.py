@@ -1,7 +1,5 @@
 """Compares what a patch relies on with the torch at hand."""
 
-from __future__ import annotations
-
 import re
 import sys
 from types import FunctionType
@@ -14,8 +12,9 @@ from torchfix_fx.errors import StandDown
 _DECORATOR_HOMES = ("torch", "torchfix_fx", "contextlib", "typing_extensions")
 
 
-def probe(targets: list[Target], version: str) -> None:
-    """Raise StandDown unless every target has the shape that the patch was written for."""
+def probe(targets: list[Target], version: str) -> list[object]:
+    """Return the targets' values, or raise StandDown unless each has the shape that the patch was written for."""
+    values = []
     for target in targets:
         expected = covers(target, version)
         if expected is False:
@@ -28,6 +27,8 @@ def probe(targets: list[Target], version: str) -> None:
             raise StandDown(f"{target.path} is missing") from None
         if target.parameters is not None:
             _probe_function(target, value)
+        values.append(value)
+    return values
 
 
 def resolve(path: str) -> Any:

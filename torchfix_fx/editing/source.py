@@ -4,10 +4,10 @@ from __future__ import annotations
 import __future__
 
 import ast
-import functools
 import linecache
 import re
-from types import CodeType
+from collections.abc import Iterable
+from types import CodeType, ModuleType
 from typing import Any
 
 from torchfix_fx.editing.collector import collector_paused
@@ -24,7 +24,8 @@ class Source:
         self.code = code
         self.lines = linecache.getlines(code.co_filename, namespace)
         try:
-            self.text = self._definition() + _imports(code, namespace, self.lines)
+            self.text = self._definition()
+            self.text += self._imports(namespace)
             proven = self._is_proven()
         except SyntaxError:
             proven = False
@@ -40,6 +41,12 @@ class Source:
         if not isinstance(node, ast.FunctionDef):
             raise StandDown(f"{self.code.co_name} in {self.code.co_filename} is not a plain function")
         return module, node
+
+    def lines_with(self, names: Iterable[str], definition: ast.FunctionDef) -> set[int]:
+        """The lines that may use one of these (dotted) names. Walking only those is several times quicker."""
+        words = [name.rpartition(".")[2] for name in names]
+        numbered = enumerate(self.lines[definition.lineno - 1 : definition.end_lineno], definition.lineno)
+        return {number for number, line in numbered for word in words if word in line}
 
     def compile(self, module: str | ast.Module) -> CodeType | None:
         flags = self.code.co_flags & __future__.annotations.compiler_flag
@@ -58,6 +65,19 @@ class Source:
         # The imports were guessed wrong. The whole file settles it, but is too slow to try first.
         in_its_file = self.compile("".join(self.lines))
         return in_its_file is not None and _without_positions(in_its_file) == running
+
+    def _imports(self, namespace: dict[str, Any]) -> str:
+        """Python compiles `name.method()` differently if the file imports that name."""
+
+        def is_imported(name: str) -> bool:
+            if issubclass(type(namespace[name]), ModuleType):
+                return True
+            file, starts = "".join(self.lines), (f"{name} ", f"{name}:", f"class {name}", f"def {name}(")
+            return not any(f"\n{start}" in file for start in starts)
+
+        names = {name for inner in code_tree(self.code) for name in (*inner.co_names, *inner.co_varnames)}
+        dotted = (name for name in names & namespace.keys() if f"{name}." in self.text)
+        return "".join(f"\nimport {name}" for name in dotted if is_imported(name))
 
     def _definition(self) -> str:
         """The function at its own line numbers, inside empty versions of the blocks that enclose it."""
@@ -89,18 +109,6 @@ class Source:
 def parse(text: str) -> ast.Module:
     with collector_paused():
         return ast.parse(text)
-
-
-def _imports(code: CodeType, namespace: dict[str, Any], lines: list[str]) -> str:
-    """Python compiles `name.method()` differently if the file imports that name."""
-    names = {name for inner in code_tree(code) for name in (*inner.co_names, *inner.co_varnames)}
-    imported = (names & namespace.keys()) - _defined_in("".join(lines))
-    return "".join(f"\nimport {name}" for name in imported)
-
-
-@functools.lru_cache(maxsize=1)
-def _defined_in(text: str) -> set[str]:
-    return set(re.findall(r"\n(?:def |class )?(\w+)", text))
 
 
 def _without_positions(code: CodeType) -> CodeType:

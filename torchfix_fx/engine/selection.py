@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torchfix_fx import hook, settings
+from torchfix_fx import environment, settings
 from torchfix_fx.editing.declaration import Patch, covers, parse_version
 from torchfix_fx.patches import catalogue
 
 OLDEST = (2, 5)
 APPLIED, WAITING, NOT_NEEDED = "applied", "waiting", "not-needed"
 DISABLED, STOOD_DOWN, REVERTED = "disabled", "stood-down", "reverted"
+FAILED = "failed"  # It is applied, and has had a fault.
 
 
 class State(NamedTuple):
@@ -20,20 +21,25 @@ class State(NamedTuple):
 
 
 def known_patches() -> dict[str, Patch]:
-    guards = [] if hook.switched_off() else map(catalogue.guard_for, settings.guarded_getters())
+    guards = [] if environment.switched_off() else map(catalogue.guard_for, settings.guarded_getters())
     return {patch.name: patch for patch in (*catalogue.PATCHES, *guards)}
 
 
-def select(patches: dict[str, Patch], version: str) -> dict[str, State]:
-    """Each patch's first state."""
-    if hook.switched_off():
+def select(patches: dict[str, Patch], version: str, asked_for: Iterable[str] = ()) -> dict[str, State]:
+    """Each patch's first state. The program has `asked_for` some by calling a feature that needs them."""
+    if environment.switched_off():
         return dict.fromkeys(patches, State(DISABLED, "TORCHFIX_FX_DISABLE turns everything off"))
     meanings = _meanings(patches)
     disabled = settings.patch_names("TORCHFIX_FX_DISABLE", meanings)
-    enabled = settings.patch_names("TORCHFIX_FX_ENABLE", {name: [name] for name in patches})
+    enabled = settings.patch_names(
+        "TORCHFIX_FX_ENABLE", {"untested": [], **{name: [name] for name in patches}}
+    )
+    enabled.update(asked_for)
     only = settings.patch_names("TORCHFIX_FX_ONLY", meanings)
     guards = {name for name in patches if name.startswith("guard:")}  # The user has asked for each by name.
-    allowed = with_needs(only | enabled | guards, patches) if only else patches.keys()
+    is_trimmed = only or settings.has("TORCHFIX_FX_ONLY", "none")
+    allowed = with_needs(only | enabled | guards, patches) if is_trimmed else patches.keys()
+    opted_in = with_needs(enabled | only, patches)
 
     def first_state(patch: Patch) -> State:
         if patch.name in disabled:
@@ -44,11 +50,15 @@ def select(patches: dict[str, Patch], version: str) -> dict[str, State]:
             return out_of_range(patch, version)
         if patch.name not in allowed:
             return State(DISABLED, "not in TORCHFIX_FX_ONLY")
-        if patch.opt_in and patch.name not in enabled | only:
+        if patch.opt_in and patch.name not in opted_in:
             return State(DISABLED, f"opt-in: set TORCHFIX_FX_ENABLE={patch.name}")
         return State(WAITING, "")
 
     return {name: first_state(patch) for name, patch in patches.items()}
+
+
+def allows_untested() -> bool:
+    return settings.has("TORCHFIX_FX_ENABLE", "untested")
 
 
 def is_uncovered(patch: Patch, version: str) -> bool:
@@ -65,7 +75,7 @@ def out_of_range(patch: Patch, version: str) -> State:
 
 
 def needs_of(patch: Patch) -> tuple[str, ...]:
-    return patch.requires + patch.completed_by
+    return (*patch.requires, *patch.completed_by)
 
 
 def with_needs(names: Iterable[str], patches: dict[str, Patch]) -> set[str]:

@@ -9,32 +9,42 @@ from typing import Any
 
 import torch
 
-from torchfix_fx import hook
-from torchfix_fx.engine import lifecycle
+from torchfix_fx import environment, hook, settings
+from torchfix_fx.engine import lifecycle, untested
 from torchfix_fx.engine.selection import NOT_NEEDED, is_uncovered
 from torchfix_fx.isolation import gil
+from torchfix_fx.patches.fingerprints import TESTED
 
 PACKAGE = "(package)"
 # What the package does whichever patches are on.
 EFFECTS = [
-    "Keeps one finder on sys.meta_path, which follows the imports of the modules that patches wait for.",
+    "Gives importlib's ModuleSpec a descriptor for `_initializing`, to hear when a module has been imported.",
+    "Keeps one finder on sys.meta_path, which finds nothing. Once a program looks up torch by itself, it gives "
+    "importlib's file loaders a descriptor for `exec_module`, to hear when the program runs torch by hand.",
     "Registers one os.register_at_fork handler, which frees the package's own locks in a child.",
-    "Before Python 3.12, pauses the garbage collector while it parses a function or reads threads' stacks.",
+    "Registers one atexit handler, whose gc callback frees those that a stopped daemon thread held.",
+    "Before Python 3.12, raises the garbage collector's threshold while it parses a function or reads threads' stacks.",
     "Marks its own code, and the code that it recompiles, as not to be compiled by Dynamo.",
 ]
 
 
 def status() -> dict[str, Any]:
     with lifecycle.lock:
-        if not lifecycle.states and hook.switched_off():
+        if not lifecycle.states and environment.switched_off():
             lifecycle.apply(strict=False)
         return {
             "version": sys.modules["torchfix_fx"].__version__,
             "torch": str(torch.__version__),
             "python": platform.python_version(),
             "gil": _gil(),
-            "enabled": not hook.switched_off(),
-            "patches": [_row(name) for name in lifecycle.states],
+            "enabled": not environment.switched_off(),
+            "patches": [_row(name) for name in lifecycle.patches],
+            "untested": {
+                package: untested.version_of(package)
+                for package in TESTED
+                if (package == untested.PYTHON or hook.is_imported(package)) and untested.is_untested(package)
+            },
+            "ignored_settings": {variable: names for variable, names in settings.ignored.items() if names},
         }
 
 
@@ -45,7 +55,7 @@ def _gil() -> str:
 
 
 def _row(name: str) -> dict[str, object]:
-    patch, state = lifecycle.patches[name], lifecycle.states[name]
+    patch, state = lifecycle.patches[name], lifecycle.state_of(name)
     return {
         "name": name,
         "state": state.name,
@@ -73,5 +83,5 @@ def effects() -> list[dict[str, str]]:
             name: getattr(lifecycle.load(lifecycle.patches[name]), "EFFECTS", [])
             for name in lifecycle.applied
         }
-    everything = declared if hook.switched_off() else {PACKAGE: EFFECTS, **declared}
+    everything = declared if environment.switched_off() else {PACKAGE: EFFECTS, **declared}
     return [{"patch": name, "effect": effect} for name, listed in everything.items() for effect in listed]

@@ -1,12 +1,12 @@
 """Tells whether any other thread has run since some moment."""
 
-from __future__ import annotations
-
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType, MethodType
 
 
 class Clocks:
@@ -34,17 +34,30 @@ def rest_test(ident: int) -> Callable[[], bool]:
 
 
 def _other_threads() -> list[threading.Thread]:
-    inductor = sys.modules.get("torch._inductor.async_compile")
-    pool = getattr(getattr(inductor, "AsyncCompile", None), "pool", None)
-    helpers = pool()._threads if pool and pool.cache_info().currsize else ()
+    left_out = {threading.current_thread(), *_inductors_pool()}
     return [
         thread
         for thread in threading.enumerate()
-        if thread not in (threading.current_thread(), *helpers)
-        and not thread.name.startswith("torchfix-fx")
+        if thread not in left_out
         and not isinstance(thread, threading._DummyThread)
-        and not getattr(getattr(thread, "_target", None), "__module__", "").startswith("torch._inductor")
+        and not thread.name.startswith("torchfix-fx")
+        and not _home_of_target(thread).startswith("torch._inductor")
     ]
+
+
+def _inductors_pool() -> list[threading.Thread]:
+    with suppress(AttributeError, KeyError):  # Inductor isn't imported, or something has wrapped its pool.
+        pool = sys.modules["torch._inductor.async_compile"].AsyncCompile.pool
+        if pool.cache_info().currsize:
+            return list(pool()._threads)
+    return []
+
+
+def _home_of_target(thread: threading.Thread) -> str:
+    """A target can be any object, so only functions and their methods are asked."""
+    target = vars(thread).get("_target")
+    function = target.__func__ if type(target) is MethodType else target
+    return str(function.__module__) if type(function) is FunctionType else ""
 
 
 def _cpu_time(thread: threading.Thread) -> int | None:

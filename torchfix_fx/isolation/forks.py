@@ -1,38 +1,42 @@
-"""Repairs, in a forked child, what the threads that didn't come along were in the middle of."""
+"""Repairs what other threads were in the middle of, once they will never run again: in a forked child, and at exit."""
 
-from __future__ import annotations
-
+import atexit
+import gc
 import os
-import weakref
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from torchfix_fx.editing import collector
-from torchfix_fx.hook import RLock
+from torchfix_fx.native import mutex, overrides_lock
 
 # A list, because os.register_at_fork can't be undone.
 after_fork: list[Callable[[], object]] = []
-_locks: weakref.WeakSet[Any] = weakref.WeakSet([collector.lock])
-
-
-def new_lock() -> Any:
-    """An RLock that is free in a forked child if a lost thread was holding it."""
-    lock = RLock()
-    _locks.add(lock)
-    return lock
 
 
 def free_if_orphaned(lock: Any) -> None:
+    """Make an RLock free, if a lost thread was holding it."""
     if not lock._is_owned():
         lock._at_fork_reinit()
 
 
-def _repair() -> None:
-    for lock in list(_locks):
+def _free_plain_locks() -> None:
+    for lock in (overrides_lock, mutex, collector.lock):
         free_if_orphaned(lock)
+
+
+def _repair() -> None:
+    _free_plain_locks()
     for action in after_fork:
         action()
 
 
+def _before_the_last_finalizers(phase: str, info: object) -> None:
+    """Python stops daemon threads wherever they are, and then collects. A finalizer may need a lock that one held."""
+    if sys.is_finalizing() and phase == "start":
+        _free_plain_locks()
+
+
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_repair)
+    atexit.register(gc.callbacks.append, _before_the_last_finalizers)

@@ -1,7 +1,10 @@
-"""Reads threads' stacks."""
+"""Reads threads' stacks.
 
-from __future__ import annotations
+That is for messages, and for deciding when a wait gives up or the engine refuses to start. Only patches for
+releases that will never change again may let a result depend on it.
+"""
 
+import inspect
 import sys
 import threading
 from collections.abc import Iterator
@@ -9,8 +12,8 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from torchfix_fx.editing.collector import collector_paused
-from torchfix_fx.hook import thread_id
 from torchfix_fx.isolation import cpu_clocks, gil
+from torchfix_fx.native import thread_id
 
 _MACHINERY = (
     "torchfix_fx.editing.",
@@ -18,6 +21,7 @@ _MACHINERY = (
     "torchfix_fx.patches.",
     "torchfix_fx.recording.",
 )
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TRACING_FRAMES = {
     ("torch.fx._symbolic_trace", "trace"),
     ("torch.fx.experimental.proxy_tensor", "trace"),
@@ -42,30 +46,40 @@ class Snapshot(NamedTuple):
 
 
 class Stack(list[Snapshot]):
-    """Innermost first. Without the GIL, the outer frames of a thread that is running are missing."""
+    """Innermost first. The outer frames of a thread that is running may be missing, and without the GIL they are."""
 
     is_whole = True
 
 
 def stacks() -> dict[int, Stack]:
-    with collector_paused():
-        return {thread: _read(thread, top) for thread, top in sys._current_frames().items()}
+    return {thread: _read(thread, top) for thread, top in _top_frames().items()}
 
 
 def stack_of(thread: int) -> Stack:
-    return stacks().get(thread, Stack())
+    top = _top_frames().get(thread)
+    return Stack() if top is None else _read(thread, top)
+
+
+def _top_frames() -> dict[int, FrameType]:
+    with collector_paused():
+        tops = sys._current_frames()
+    del tops[thread_id()]  # This very frame, which would keep the others alive in a cycle.
+    return {**tops, thread_id(): sys._getframe(2)}
 
 
 def _read(thread: int, top: FrameType) -> Stack:
-    if gil.is_on() or thread == thread_id():
-        return Stack(map(_snapshot, _outwards(top)))
-    # Following f_back while its thread runs can crash the interpreter.
-    stack, is_resting = Stack(), cpu_clocks.rest_test(thread)
+    # Without the GIL, following f_back while its thread runs can crash the interpreter.
+    stack, is_resting = (
+        Stack(),
+        None if gil.is_on() or thread == thread_id() else cpu_clocks.rest_test(thread),
+    )
     for frame in _outwards(top):
         stack.append(_snapshot(frame))
-        if not is_resting():
+        if is_resting and not is_resting():
             stack.is_whole = False
             break
+    if stack[-1].f_code.co_flags & _SUSPENDS:  # It has yielded meanwhile, and so has lost its caller.
+        stack.is_whole = False
     return stack
 
 

@@ -1,23 +1,26 @@
 """What patches need to know about the calling thread."""
 
-from __future__ import annotations
-
+import re
 import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
-from torchfix_fx.hook import RLock, thread_id
 from torchfix_fx.isolation import forks
+from torchfix_fx.native import RLock, thread_id
 
 # Tests of whether this thread has state that autograd's device threads would not see.
 needs_own_backward: list[Callable[[], bool]] = []
 
 
+def has_greenlets() -> bool:
+    """Then threading's ids are not those of threads."""
+    return threading.get_ident is not thread_id
+
+
 def _find_main() -> None:
     global _main
-    has_greenlets = threading.get_ident is not thread_id  # Then threading's ids are not those of threads.
-    _main = thread_id() if has_greenlets else threading.main_thread().ident
+    _main = thread_id() if has_greenlets() else threading.main_thread().ident
 
 
 def on_main_thread() -> bool:
@@ -29,8 +32,10 @@ def compile_lock() -> Any:
     return getattr(sys.modules.get("torch._dynamo.convert_frame"), "compile_lock", None) or RLock()
 
 
-def is_compiling_here() -> bool:
-    return bool(compile_lock()._is_owned())
+def compile_lock_holder() -> int:
+    """Its thread, or 0."""
+    owner = re.search(r"owner=(\d+)", repr(compile_lock()))  # Only its repr tells.
+    return int(owner[1]) if owner else 0
 
 
 _main: int | None = None

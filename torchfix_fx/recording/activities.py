@@ -9,9 +9,9 @@ from contextlib import contextmanager
 from types import CodeType
 from typing import Any
 
-from torchfix_fx.hook import thread_id
 from torchfix_fx.isolation import forks, frames
 from torchfix_fx.isolation.cpu_clocks import Clocks
+from torchfix_fx.native import thread_id
 from torchfix_fx.recording import journal, places
 
 

@@ -4,8 +4,8 @@ from torchfix_fx.editing.declaration import Patch
 
 _NEEDS = ("unseen-by-dynamo", "second-thread")
 WATCHERS = [
-    Patch(name, "watchers", loads_after, completed_by=_NEEDS, package="torchfix_fx.recording")
-    for name, loads_after in (
+    Patch(name, "watchers", after=module, completed_by=_NEEDS, package="torchfix_fx.recording")
+    for name, module in (
         ("watch-traces", "torch"),
         ("watch-globals", "torch"),
         ("watch-compiles", "torch._dynamo"),

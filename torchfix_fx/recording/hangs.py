@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
-from torchfix_fx.isolation import frames, waits
+from torchfix_fx.isolation import frames, progress, threads
 from torchfix_fx.recording import activities, places
 from torchfix_fx.recording.activities import Activity, Wait
 from torchfix_fx.recording.journal import printable
@@ -14,7 +14,7 @@ MAY_STALL = ("compile", "backward-compile", "wait")
 
 
 def describe(reason: str) -> str:
-    lines, holder = [f"torchfix-fx: {reason}"], waits.CompileLock().holder()
+    lines, holder = [f"torchfix-fx: {reason}"], threads.compile_lock_holder()
     lines.append(f"Dynamo's compile lock is {f'held by {frames.name_of(holder)}' if holder else 'free'}")
     for thread, stack in frames.stacks().items():
         if (name := frames.name_of(thread)).startswith("torchfix-fx"):
@@ -43,10 +43,10 @@ def watch_for_stalls(seconds: float, show: Callable[[str], None]) -> None:
         now, earlier, seen = time.monotonic(), seen, {}
         for activity in activities.everything():
             if activity.kind in MAY_STALL:
-                _, stack = waits.worker_for(
+                _, stack = progress.worker_for(
                     activity.holder if isinstance(activity, Wait) else activity.thread
                 )
-                position = (waits.position_in_torch(stack), places.lines_of(stack))
+                position = (progress.position_in_torch(stack), places.lines_of(stack))
                 has_moved = activity not in earlier or earlier[activity][0] != position
                 seen[activity] = (position, now) if has_moved else earlier[activity]
         stalled = {activity for activity, (_, since) in seen.items() if now - since >= seconds}

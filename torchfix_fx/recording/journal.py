@@ -10,7 +10,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torchfix_fx.editing import faults
 from torchfix_fx.isolation import forks
+from torchfix_fx.native import mutex
 from torchfix_fx.recording.kinds import KINDS, SERIOUS
 
 VERSION = 1
@@ -42,8 +44,7 @@ kept = REPORTED  # A timeline needs more.
 began: float | None = None
 fixes_on = True
 # They give the findings that are still going on.
-unfinished: list[Callable[[], list[Finding]]] = []
-_lock = forks.new_lock()
+unfinished: list[Callable[[], list[Finding] | None]] = []
 _records: dict[str, _Record] = {}
 
 
@@ -54,7 +55,7 @@ def finding(kind: str, message: str, place: str | None, at: float | None = None,
 
 
 def add(found: Finding) -> None:
-    with _lock:
+    with mutex:
         record = _records.get(found.kind) or _records.setdefault(found.kind, _Record())
         record.count += 1
         record.seconds += found.seconds
@@ -83,28 +84,39 @@ def as_json(found: Finding) -> dict[str, Any]:
     return {**facts, "group": kind.group, "possible": kind.possible, "advice": kind.advice}
 
 
+def _lasting() -> list[Finding]:
+    failed = [
+        Finding(
+            "patch-failed", f"had a fault in {patch}: {failure.reason}", "torchfix-fx", 0, None, failure.at
+        )
+        for patch, failure in faults.failures.copy().items()
+    ]
+    return failed + [each for source in unfinished for each in source() or ()]
+
+
 def findings(limit: int) -> list[Finding]:
     """The first and the latest so many of each kind, most important first."""
-    with _lock:
+    with mutex:
         found = []
         for record in _records.values():
             every = [*record.first, *record.latest]
             found += every[:limit] + every[limit:][-limit:]
-    found += [each for source in unfinished for each in source()]
+    found += _lasting()
     return sorted(found, key=lambda each: (list(KINDS).index(each.kind), each.at))
 
 
 def report() -> dict[str, Any]:
-    with _lock:
+    with mutex:
         listed = findings(REPORTED)
         counts = {kind: _records[kind].count if kind in _records else 0 for kind in KINDS}
         seconds = {kind: round(record.seconds, 6) for kind, record in _records.items()}
-    for each in (each for source in unfinished for each in source()):
+    for each in _lasting():
         counts[each.kind] += 1
     return {
         "version": VERSION,
         "watching": began is not None,
         "fixes_on": fixes_on,
+        "failed_patches": {patch: failure.reason for patch, failure in faults.failures.copy().items()},
         "pid": os.getpid(),
         "began": began,
         "counts": counts,

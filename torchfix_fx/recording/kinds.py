@@ -20,6 +20,7 @@ KINDS = {
     "wait-gave-up": Kind(
         ERROR, "See whether that thread waits for this one. The race is then as on stock torch."
     ),
+    "patch-failed": Kind(ERROR, "Report it. The calls that met the fault ran as on stock torch."),
     "crossed-traces": Kind(REMAINS, "Run with the patches on, or trace on one thread."),
     "called-during-export": Kind(REMAINS, "Export a copy.deepcopy of the model."),
     "shared-functional-call": Kind(REMAINS, "Give each thread a copy.deepcopy of the module."),
@@ -29,10 +30,10 @@ KINDS = {
     "attention-backends": Kind(REMAINS, "Choose the backends once, before threads start."),
     "forward-mode": Kind(REMAINS, "Put one lock around forward-mode derivatives."),
     "draws-replayed": Kind(
-        REMAINS, "Warm up first, give samplers a Generator, and see docs/limits.md for dropout.", True
+        REMAINS, "Use torchfix_fx.random_stream(), or TORCHFIX_FX_ENABLE=thread-streams.", True
     ),
     "seed-set": Kind(
-        REMAINS, "Seed once, before threads start, or use a Generator or a process for each.", True
+        REMAINS, "Use torchfix_fx.random_stream(seed), or TORCHFIX_FX_ENABLE=thread-streams.", True
     ),
     "recompile-limit": Kind(
         FALLBACK, "Raise recompile_limit on the main thread, or compile with dynamic=True."

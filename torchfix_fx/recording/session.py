@@ -15,17 +15,18 @@ from pathlib import Path
 from types import FrameType
 from typing import NoReturn
 
-from torchfix_fx import events, hook
+from torchfix_fx import environment, events, hook
+from torchfix_fx.editing import faults
 from torchfix_fx.isolation import threads
 from torchfix_fx.log import warn_once
-from torchfix_fx.recording import activities, hangs, journal, summary, timeline
+from torchfix_fx.recording import activities, hangs, journal, outputs, summary, timeline
 
 _outputs: list[Callable[[], None]] = []
 
 
 def start_in_process() -> None:
     """torchfix_fx.watch()"""
-    if not hook.switched_off() or journal.began is not None:
+    if not environment.switched_off() or journal.began is not None:
         _listen()
         hook.start()
 
@@ -75,8 +76,8 @@ class _OwnWarnings(logging.Handler):
 
 def _listen() -> None:
     if journal.began is None:
-        journal.began, journal.fixes_on = time.time(), not hook.switched_off()
-        events.listeners.append(activities.hear)
+        journal.began, journal.fixes_on = time.time(), not environment.switched_off()
+        events.listeners.append(faults.with_fallback(events.WATCHING, activities.hear, faults.nothing))
 
 
 def _file_of_this_process(path: Path) -> Path:
@@ -89,7 +90,10 @@ def _file_of_this_process(path: Path) -> Path:
 
 def _write(path: Path, content: object) -> None:
     try:
-        path.write_text(json.dumps(content, indent=1))
+        if outputs.may_overwrite(path):
+            path.write_text(json.dumps(content, indent=1))
+        else:
+            warn_once(f"did not write the report, because {path} now holds something else.")
     except OSError as error:
         warn_once(f"could not write the report: {error}")
 
@@ -117,7 +121,8 @@ def _at_exit(output: Callable[[], None]) -> None:
 
 def _finish() -> None:
     while _outputs:
-        _outputs.pop()()
+        with faults.Contained(events.WATCHING):
+            _outputs.pop()()
 
 
 def _take_signals() -> None:

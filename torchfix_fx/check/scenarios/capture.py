@@ -27,6 +27,15 @@ from torchfix_fx.check.harness import (
 )
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import Pausing, X
+from torchfix_fx.check.symptoms import (
+    COUNTS,
+    EXPORT_STATE,
+    FX_FLAG,
+    FX_HOOKS,
+    FX_STATE,
+    SPOILT_COMPILE,
+    WRONG_VALUES,
+)
 
 GROUP = "capture"
 
@@ -57,18 +66,18 @@ def _beside_other_decompositions(body: Any) -> None:
     expect_close(others[0](X), X * 0)
 
 
-@scenario("make-fx-state")
+@scenario("make-fx-state", symptom=WRONG_VALUES)
 def make_fx_keeps_its_decompositions() -> None:
     _beside_other_decompositions(torch.sin)
 
 
-@scenario("make-fx-state")
+@scenario("make-fx-state", symptom=WRONG_VALUES)
 def cond_keeps_its_tracer() -> None:
     branches = (lambda x: (x.sin(),), lambda x: (x.cos(),))
     _beside_other_decompositions(lambda x: torch.ops.higher_order.cond(x.sum() > 0, *branches, (x,))[0])
 
 
-@scenario("fx-constant-names")
+@scenario("fx-constant-names", symptom="the constants have other names")
 def constants_are_numbered_per_trace() -> None:
     def trace(pause: Pause) -> list[str]:
         traced = make_fx(lambda x: (x + first, pause(), x * second)[::2])(X)
@@ -81,7 +90,7 @@ def constants_are_numbered_per_trace() -> None:
         expect(finish() == alone, "the constants have other names")
 
 
-@scenario("node-metadata")
+@scenario("node-metadata", symptom="the other thread's stack trace")
 def node_metadata_stays_with_its_trace() -> None:
     with beside(activities.compile_aot):
         traced = torch.fx.symbolic_trace(lambda x: x.sin())
@@ -89,7 +98,7 @@ def node_metadata_stays_with_its_trace() -> None:
     expect("function_of_the_other_thread" not in traces, "nodes carry the other thread's stack trace")
 
 
-@scenario("node-metadata")
+@scenario("node-metadata", symptom=COUNTS)
 def no_recompile_during_annotation() -> None:
     needs(hasattr(torch.fx.traceback, "annotate"), "fx.traceback.annotate")
 
@@ -102,7 +111,7 @@ def no_recompile_during_annotation() -> None:
         call()
 
 
-@scenario("dispatch-state")
+@scenario("dispatch-state", symptom=COUNTS)
 def compile_during_dispatch_mode() -> None:
     call = checked_call()
     with beside(activities.dispatch_mode):
@@ -110,7 +119,7 @@ def compile_during_dispatch_mode() -> None:
     call()
 
 
-@scenario("dispatch-state")
+@scenario("dispatch-state", symptom="a mode is still reported active")
 def crossed_dispatch_modes() -> None:
     with beside(activities.dispatch_mode) as finish:
         activities.dispatch_mode(finish)
@@ -118,13 +127,13 @@ def crossed_dispatch_modes() -> None:
     warm_call()
 
 
-@scenario("dispatch-state")
+@scenario("dispatch-state", symptom=f"ran uncompiled|{SPOILT_COMPILE}")
 def export_finishes_during_compile() -> None:
     with beside(activities.export) as finish:
         activities.compile_backend(finish)
 
 
-@scenario("dispatch-cache")
+@scenario("dispatch-cache", symptom="aten.erfc.default DispatchKey")
 def operator_met_by_two_traces_at_once() -> None:
     def trace(pause: Pause) -> None:
         def is_cache_miss(frame: Any) -> bool:
@@ -138,7 +147,7 @@ def operator_met_by_two_traces_at_once() -> None:
         trace(bool)
 
 
-@scenario("graph-module-state")
+@scenario("graph-module-state", symptom=COUNTS)
 def graph_module_built_during_compile() -> None:
     graph = torch.fx.symbolic_trace(lambda x: x.sin()).graph
     with beside(activities.compile_backend):
@@ -146,13 +155,13 @@ def graph_module_built_during_compile() -> None:
     warm_call(built)
 
 
-@scenario("export-state")
+@scenario("export-state", symptom=EXPORT_STATE)
 def export_during_export() -> None:
     with beside(activities.export):
         activities.export(bool)
 
 
-@scenario("export-state")
+@scenario("export-state", symptom=EXPORT_STATE)
 def crossed_exports_restore_backends() -> None:
     before = (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled)
     with beside(activities.export) as finish:
@@ -160,7 +169,7 @@ def crossed_exports_restore_backends() -> None:
     expect((torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled) == before, "backends stay off")
 
 
-@scenario("export-builtins")
+@scenario("export-builtins", symptom="math.pow changed")
 def builtins_during_export() -> None:
     small, large = torch.tensor(1.0), torch.tensor(2.0)
     with beside(activities.export):
@@ -168,14 +177,14 @@ def builtins_during_export() -> None:
         expect(max(small, large) is large and min(small, large) is small, "max or min changed")
 
 
-@scenario("dynamo-sees-originals")
+@scenario("dynamo-sees-originals", symptom=f"{COUNTS}|{SPOILT_COMPILE}")
 def no_recompile_during_export() -> None:
     call = warm_call(lambda x: x * max(x.ndim, 2) + math.pow(min(x.ndim, 3), 2))
     with beside(activities.export):
         call()
 
 
-@scenario("dynamo-sees-originals")
+@scenario("dynamo-sees-originals", symptom=f"{COUNTS}|{SPOILT_COMPILE}")
 def first_compile_during_export() -> None:
     call = checked_call(lambda x: x * max(x.sum(), x.prod()) + min(x.sum(), 3), fullgraph=True)
     with beside(activities.export):
@@ -183,7 +192,7 @@ def first_compile_during_export() -> None:
     call()
 
 
-@scenario("fx-hooks")
+@scenario("fx-hooks", symptom=f"allowed_builtin_ops|{FX_HOOKS}")
 def export_during_trace() -> None:
     class Rounding(torch.nn.Module):
         def forward(self, x: Any) -> Any:
@@ -195,7 +204,7 @@ def export_during_trace() -> None:
     expect_close(program.module()(torch.ones(7)), torch.full((7,), 3.0))
 
 
-@scenario("export-save")
+@scenario("export-save", symptom="existing FakeTensor reducer")
 def save_during_save() -> None:
     model, stock_save, here = torch.nn.Linear(4, 4), torch.save, threading.local()
     program = torch.export.export(model, (X,))
@@ -214,7 +223,7 @@ def save_during_save() -> None:
         save(finish)
 
 
-@scenario("export-load")
+@scenario("export-load", symptom="_CURRENT_DESERIALIZER|in deserialize")
 def load_during_load() -> None:
     from torch._export.serde.serialize import GraphModuleDeserializer
 
@@ -235,14 +244,14 @@ def load_during_load() -> None:
         load(bool)
 
 
-@scenario("export-keeps-caches")
+@scenario("export-keeps-caches", symptom=COUNTS)
 def no_recompile_after_strict_export() -> None:
     call = warm_call()
     Task(lambda: torch.export.export(Pausing(bool), (X,), strict=True)).result()
     call()
 
 
-@scenario("export-own-code", "export-keeps-caches")
+@scenario("export-own-code", "export-keeps-caches", symptom=COUNTS)
 def strict_export_of_a_compiled_class() -> None:
     def export() -> Any:
         return torch.export.export(model, (X,), strict=True).graph_module.code
@@ -254,7 +263,9 @@ def strict_export_of_a_compiled_class() -> None:
     call()
 
 
-@scenario("export-compile-lock", "dispatch-state")
+@scenario(
+    "export-compile-lock", "dispatch-state", symptom=f"Dynamo ran on two threads at once|{EXPORT_STATE}"
+)
 def compile_waits_for_strict_export() -> None:
     def export(pause: Pause) -> None:
         factor = torch.compiler.assume_constant_result(lambda: (pause(), 2)[1])
@@ -276,7 +287,7 @@ def _decompose(pause: Pause) -> None:
     expect("aten.linear" in code and "aten.sigmoid" in code, "run_decompositions ignored its table")
 
 
-@scenario("operator-kernels")
+@scenario("operator-kernels", symptom=f"thread's decompositions|in _maybe_fixup_gm|{FX_FLAG}")
 def captures_during_run_decompositions() -> None:
     needs(torch.__version__ >= "2.6", "decomposition table that keeps composite operators")
     layer, x = torch.nn.Linear(4, 4), X.view(1, 4)
@@ -294,7 +305,7 @@ def captures_during_run_decompositions() -> None:
     expect(capture() == alone, "the operators were left changed")
 
 
-@scenario("dispatch-cache")
+@scenario("dispatch-cache", symptom="changed size during iteration")
 def new_operator_while_export_begins() -> None:
     def export(pause: Pause) -> None:
         with activities.pausing_at(pause, lambda frame: frame.f_code.co_name == "_uncache_dispatch"):
@@ -305,7 +316,7 @@ def new_operator_while_export_begins() -> None:
         expect_close(make_fx(lambda x: x.lgamma(), tracing_mode="symbolic")(X)(X), X.lgamma())
 
 
-@scenario("aot-switches")
+@scenario("aot-switches", symptom="no <class 'TypeError'>")
 def cuda_rng_setter_during_compile() -> None:
     def analyse(pause: Pause) -> None:
         @torch.compiler.allow_in_graph
@@ -321,7 +332,7 @@ def cuda_rng_setter_during_compile() -> None:
         torch.cuda.set_rng_state()  # The real one wants an argument; AOTAutograd's mock takes anything.
 
 
-@scenario("aot-switches")
+@scenario("aot-switches", symptom=FX_HOOKS)
 def crossed_aot_traces_restore_anomaly_mode() -> None:
     def trace_ahead_of_time(pause: Pause) -> None:
         from torch._functorch.aot_autograd import aot_export_module
@@ -336,7 +347,7 @@ def crossed_aot_traces_restore_anomaly_mode() -> None:
     expect(not torch.is_anomaly_enabled(), "anomaly detection stays on")
 
 
-@scenario("aot-switches")
+@scenario("aot-switches", symptom="anomaly detection is on")
 def compile_leaves_anomaly_mode_off_for_others() -> None:
     """With it on, a third thread could freeze the process, which no scenario could then report."""
 
@@ -356,7 +367,7 @@ def compile_leaves_anomaly_mode_off_for_others() -> None:
     expect(all(alone) and beside_others == alone, f"the backward graph's stack traces are {beside_others}")
 
 
-@scenario("aot-switches")
+@scenario("aot-switches", symptom=f"anomaly detection is on|{FX_FLAG}")
 def second_thread_arrives_in_anomaly_mode() -> None:
     def arrive() -> None:
         found.append(Task(lambda: (call(), torch.is_anomaly_enabled())[1]).result())
@@ -367,7 +378,7 @@ def second_thread_arrives_in_anomaly_mode() -> None:
     expect(torch.is_anomaly_check_nan_enabled(), "the check for NaNs stays off")
 
 
-@scenario("fx-hooks")
+@scenario("fx-hooks", symptom=FX_STATE)
 def interrupted_captures_leave_nothing_behind() -> None:
     def interrupt() -> None:
         raise KeyboardInterrupt

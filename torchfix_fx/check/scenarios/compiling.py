@@ -10,6 +10,7 @@ import random
 import signal
 import sys
 import threading
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torchfix_fx.check.harness import (
     Backend,
     Pause,
     Task,
+    allow_several_shapes_at_once,
     beside,
     checked_call,
     expect,
@@ -30,6 +32,7 @@ from torchfix_fx.check.harness import (
 )
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import X
+from torchfix_fx.check.symptoms import COMPILE_METRICS, COUNTS, CRASH, FX_STATE, SPOILT_COMPILE, WRONG_VALUES
 from torchfix_fx.isolation import gil
 
 GROUP = "compiling"
@@ -51,7 +54,7 @@ def first_calls_together(function: Any, x: Any, count: int, inner: str = "eager"
     return compiled, backend
 
 
-@scenario("compile-once")
+@scenario("compile-once", symptom=COUNTS)
 def first_calls_share_one_compile() -> None:
     compiled, backend = first_calls_together(lambda x: x.sin(), X, 10, dynamic=False)
     for size in range(5, 12):  # The rest of the recompile limit.
@@ -59,12 +62,12 @@ def first_calls_share_one_compile() -> None:
     backend.expect(compiles=8, runs=17)
 
 
-@scenario("compile-once")
+@scenario("compile-once", symptom=f"{COUNTS}|LimitHit")
 def first_fullgraph_calls_share_one_compile() -> None:
     first_calls_together(lambda x: x.sin(), X, 10, fullgraph=True)
 
 
-@scenario("compile-once")
+@scenario("compile-once", symptom=COUNTS)
 def shared_compile_dies_with_what_it_guards() -> None:
     def apply_kind(x: Any) -> Any:
         return x * kinds[0].factor
@@ -81,7 +84,7 @@ def shared_compile_dies_with_what_it_guards() -> None:
     backend.expect(compiles=2, runs=13)  # The dead entries have not used up the recompile limit.
 
 
-@scenario("compile-once")
+@scenario("compile-once", symptom=f"{COUNTS}|{SPOILT_COMPILE}|{CRASH}")
 def server_meets_new_shapes() -> None:
     model, backend = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.GELU()), Backend("aot_eager")
     served, inputs = (
@@ -95,12 +98,13 @@ def server_meets_new_shapes() -> None:
             index = (request * (worker + 1)) % len(inputs) if request > 6 else request % len(inputs)
             expect_close(served(inputs[index]), expected[index])
 
+    allow_several_shapes_at_once()
     sys.setswitchinterval(1e-5)
     in_parallel(serve, 4)
     backend.expect(compiles=6, runs=1200)
 
 
-@scenario("backward-once")
+@scenario("backward-once", symptom=f"the backward was compiled|{COMPILE_METRICS}|{FX_STATE}")
 def first_backwards_share_one_compile() -> None:
     compiles, pauses = list[None](), list[Pause]()
 
@@ -114,14 +118,14 @@ def first_backwards_share_one_compile() -> None:
     losses = [model(leaf) for leaf in leaves]
     with beside(lambda pause: (pauses.append(pause), losses[0].backward())):
         second = Task(losses[1].backward)
-        second.wait_until_inside("turn")
+        second.wait_until_inside("wait")
     second.result()
     for leaf in leaves:
         expect_close(leaf.grad, X.cos())
     expect(len(compiles) == 1, f"the backward was compiled {len(compiles)} times")
 
 
-@scenario("compile-metrics")
+@scenario("compile-metrics", symptom=COMPILE_METRICS)
 def compile_during_backward_compile() -> None:
     def first_backward(pause: Pause) -> None:
         backend = activities.aot_backend(lambda graph, inputs: (pause(), graph.forward)[1])
@@ -138,7 +142,7 @@ def compile_during_backward_compile() -> None:
     expect(len(records()) == before + 3 * alone, "overlapping compiles shared one record of metrics")
 
 
-@scenario("compile-once", fresh=True)
+@scenario("compile-once", fresh=True, symptom=f"backward compiles|{COMPILE_METRICS}|{SPOILT_COMPILE}")
 def replicas_train_with_inductor() -> None:
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
@@ -165,7 +169,7 @@ def replicas_train_with_inductor() -> None:
     )
 
 
-@scenario("external-objects")
+@scenario("external-objects", symptom=WRONG_VALUES)
 def compiled_call_keeps_its_module() -> None:
     leaf_function = getattr(torch._dynamo.decorators, "leaf_function", None)
     needs(leaf_function, "leaf_function")
@@ -188,7 +192,7 @@ def _with_break(x: Any) -> Any:
     return x.cos()
 
 
-@scenario("call-flags")
+@scenario("call-flags", symptom="graph_break")
 def error_on_graph_break_stays_on_its_thread() -> None:
     needs(hasattr(torch._dynamo, "error_on_graph_break"), "error_on_graph_break")
 
@@ -202,7 +206,7 @@ def error_on_graph_break_stays_on_its_thread() -> None:
     backend.expect(compiles=2, runs=2)
 
 
-@scenario("fullgraph-count")
+@scenario("fullgraph-count", symptom="found no compiled frames")
 def overlapping_fullgraph_calls() -> None:
     def end_slowly(pause: Pause) -> None:
         @contextlib.contextmanager
@@ -225,7 +229,7 @@ def overlapping_fullgraph_calls() -> None:
         expect_close(torch.compile(lambda x: x.sin(), backend=backend, fullgraph=True)(X), X.sin())
 
 
-@scenario("fullgraph-count")
+@scenario("fullgraph-count", symptom=COUNTS)
 def graph_breaks_during_fullgraph_call() -> None:
     backend = Backend()
     with beside(lambda pause: activities.compiled_call(pause, fullgraph=True)):
@@ -233,7 +237,7 @@ def graph_breaks_during_fullgraph_call() -> None:
     backend.expect(compiles=2, runs=2)
 
 
-@scenario("global-settings")
+@scenario("global-settings", symptom="default dtype went back|default_dtype state changed")
 def settings_survive_a_compile() -> None:
     with beside(activities.compile_backend):
         torch.set_default_dtype(torch.float64)
@@ -244,14 +248,14 @@ def settings_survive_a_compile() -> None:
     expect(torch.backends.cuda.matmul.allow_tf32, "allow_tf32 went back")
 
 
-@scenario("unseeded-streams")
+@scenario("unseeded-streams", symptom="repeated itself")
 def unseeded_draws_survive_a_compile() -> None:
     with beside(activities.compile_aot):
         drawn = torch.rand(8)
     expect(not torch.equal(torch.rand(8), drawn), "torch.rand repeated itself")
 
 
-@scenario("seed-watch")
+@scenario("seed-watch", symptom="repeated itself")
 def seeding_brings_the_rewind_back() -> None:
     def repeats() -> bool:
         with beside(activities.compile_backend):
@@ -263,7 +267,7 @@ def seeding_brings_the_rewind_back() -> None:
     expect(repeats(), "a seeded stream is not treated as on stock torch")
 
 
-@scenario("random-streams")
+@scenario("random-streams", symptom="repeated itself")
 def torch_draws_survive_a_compile() -> None:
     torch.manual_seed(0)
     with beside(activities.compile_aot):
@@ -271,7 +275,7 @@ def torch_draws_survive_a_compile() -> None:
     expect(not torch.equal(torch.rand(8), drawn), "torch.rand repeated itself")
 
 
-@scenario("random-streams")
+@scenario("random-streams", symptom="repeated itself")
 def python_draws_survive_a_compile() -> None:
     with beside(activities.compile_aot):
         drawn = random.random()
@@ -291,7 +295,7 @@ def _expect_child_to_run(work: Pause) -> None:
     expect(code == 0, "the child hung" if code == -signal.SIGALRM else f"the child failed with status {code}")
 
 
-@scenario("fork-child")
+@scenario("fork-child", symptom="the child (hung|failed)")
 def child_forked_during_compile() -> None:
     def work() -> None:
         checked_call()()
@@ -302,14 +306,14 @@ def child_forked_during_compile() -> None:
         _expect_child_to_run(work)
 
 
-@scenario("fake-device-guard", fresh=True)
+@scenario("fake-device-guard", fresh=True, symptom=CRASH)
 def compile_after_the_first_compiler_ends() -> None:
     Task(warm_call).result()
     for function in (lambda x: x.cos(), lambda x: x.tan(), lambda x: x.exp()):
         warm_call(function)
 
 
-@scenario("switch-interval")
+@scenario("switch-interval", symptom="for the GIL after each torch call")
 def gil_is_shared_during_compile() -> None:
     needs(gil.is_on(), "GIL")
     before, seen = sys.getswitchinterval(), list[float]()
@@ -324,14 +328,14 @@ def gil_is_shared_during_compile() -> None:
     expect(sys.getswitchinterval() > 0.019, "the program's own switch interval was undone")
 
 
-@scenario("second-thread")
+@scenario("second-thread", symptom=COUNTS)
 def second_thread_arrives_during_the_first_compile() -> None:
     compiled, backend = first_calls_together(lambda x: x.cos(), X, 2, fullgraph=True)
     expect_close(compiled(X), X.cos())
     backend.expect(compiles=1, runs=3)
 
 
-@scenario("unseen-by-dynamo")
+@scenario("unseen-by-dynamo", symptom="default dtype went back|default_dtype state changed")
 def compiled_code_assigns_tf32_during_a_compile() -> None:
     def assign(x: Any) -> Any:
         torch.backends.cuda.matmul.allow_tf32 = False
@@ -345,7 +349,7 @@ def compiled_code_assigns_tf32_during_a_compile() -> None:
     call()
 
 
-@scenario("fork-child")
+@scenario("fork-child", symptom="the child hung")
 def child_forked_inside_a_cached_property() -> None:
     class Slow:
         def __init__(self, pause: Pause) -> None:
@@ -357,3 +361,24 @@ def child_forked_inside_a_cached_property() -> None:
 
     with beside(lambda pause: activities.compile_backend(lambda: Slow(pause).value)):
         _expect_child_to_run(lambda: (Slow(bool).value, checked_call()()))
+
+
+@scenario("fork-child", symptom="the child hung")
+def child_forked_during_an_import_of_a_strict_export() -> None:
+    class Importing(torch.nn.Module):
+        def forward(self, x: Any) -> Any:
+            return x * load_factor()
+
+    def export(pause: Pause) -> None:
+        def hold(event: str, args: Any) -> None:
+            if event == "exec" and args[0].co_filename.endswith("colorsys.py") and os.getpid() == parent:
+                pause()
+
+        sys.addaudithook(hold)
+        torch.export.export(Importing(), (X,), strict=True)
+
+    load_factor = torch.compiler.assume_constant_result(lambda: import_module("colorsys").ONE_THIRD)
+    parent = os.getpid()
+    sys.modules.pop("colorsys", None)
+    with beside(export):
+        _expect_child_to_run(lambda: import_module("colorsys").ONE_THIRD)

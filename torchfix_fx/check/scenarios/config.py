@@ -23,6 +23,7 @@ from torchfix_fx.check.harness import (
 )
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import X
+from torchfix_fx.check.symptoms import COUNTS
 
 GROUP = "config"
 
@@ -31,7 +32,7 @@ def _limit() -> int:
     return int(torch._dynamo.config.cache_size_limit)
 
 
-@scenario("config-patch")
+@scenario("config-patch", symptom=COUNTS)
 def patch_block_stays_on_its_thread() -> None:
     def disable_dynamo(pause: Pause) -> None:
         with torch._dynamo.config.patch(disable=True):
@@ -42,7 +43,7 @@ def patch_block_stays_on_its_thread() -> None:
         warm_call()
 
 
-@scenario("config-patch")
+@scenario("config-patch", symptom="prior should be empty|in __enter__")
 def patch_decorator_on_two_threads() -> None:
     @torch._dynamo.config.patch(cache_size_limit=3)
     def decorated(pause: Pause) -> None:
@@ -55,7 +56,7 @@ def patch_decorator_on_two_threads() -> None:
     expect(_limit() == before, "the setting stays")
 
 
-@scenario("config-patch")
+@scenario("config-patch", symptom="compiled with dynamic shapes")
 def dynamic_stays_on_its_thread() -> None:
     backend = Backend()
     with beside(lambda pause: activities.compiled_call(pause, dynamic=True)):
@@ -66,7 +67,7 @@ def dynamic_stays_on_its_thread() -> None:
     )
 
 
-@scenario("config-patch")
+@scenario("config-patch", symptom="cond's settings stay")
 def crossed_conds_restore_settings() -> None:
     pauses: list[Pause] = []
 
@@ -86,7 +87,7 @@ def crossed_conds_restore_settings() -> None:
     expect((_limit(), torch._dynamo.config.capture_scalar_outputs) == before, "cond's settings stay")
 
 
-@scenario("config-from-main")
+@scenario("config-from-main", symptom=COUNTS)
 def main_thread_setting_reaches_workers() -> None:
     backend = Backend()
     compiled = torch.compile(lambda x: x / x.norm(), backend=backend, dynamic=False)
@@ -101,7 +102,7 @@ def main_thread_setting_reaches_workers() -> None:
     backend.expect(compiles=12, runs=12)
 
 
-@scenario("config-from-main")
+@scenario("config-from-main", symptom="what the setting implies")
 def setting_that_implies_others_reaches_workers() -> None:
     from torch._inductor import config
 
@@ -119,7 +120,7 @@ def setting_that_implies_others_reaches_workers() -> None:
     expect(Task(strict_parts).result() == strict_parts(), "a worker doesn't see what the setting implies")
 
 
-@scenario("config-from-main", "config-patch")
+@scenario("config-from-main", "config-patch", symptom="don't see the main thread's")
 def own_setting_wins() -> None:
     def assign(pause: Pause) -> None:
         torch._dynamo.config.cache_size_limit = 32
@@ -138,7 +139,7 @@ def own_setting_wins() -> None:
                 expect(Task(_limit).result() == (2 if inherits else 128), "a new thread differs from stock's")
 
 
-@scenario("config-from-main", "config-patch")
+@scenario("config-from-main", "config-patch", symptom="key is (wrong|stale)")
 def cache_keys_follow_the_settings_in_force() -> None:
     from torch._inductor import config
 
@@ -154,7 +155,7 @@ def cache_keys_follow_the_settings_in_force() -> None:
         expect(pool.submit(key).result(WAIT_SECONDS) == key() == inside, "the worker's key is stale")
 
 
-@scenario("config-from-main", "config-patch", fresh=True)
+@scenario("config-from-main", "config-patch", fresh=True, symptom="didn't run the pass")
 def inductor_on_a_worker_uses_main_thread_settings() -> None:
     from torch._inductor import config
 
@@ -182,7 +183,7 @@ def inductor_pools_see_the_compile_options() -> None:
     expect(seen, "Inductor's pool missed the compile's options")
 
 
-@scenario("config-in-pools")
+@scenario("config-in-pools", symptom="another compile's options")
 def inductor_pools_keep_to_their_compile() -> None:
     from torch._inductor import async_compile, compile_fx, config  # noqa: F401
 

@@ -23,11 +23,14 @@ from torchfix_fx.check.harness import (
     scenario,
 )
 from torchfix_fx.check.scenarios import activities
+from torchfix_fx.check.symptoms import CAPTURE, HANG, NO_GRAPH_TREES, WRONG_VALUES
 
 GROUP = "gpu"
 
 UNPATCHED = not torch.__version__.startswith("2.11.")
-graphs_scenario = scenario("cuda-graphs", gpu=True, limit=UNPATCHED)
+# Which of these a shared tree of graphs gives depends on the release, and on the thread that gets there first.
+SHARED_GRAPHS = f"{NO_GRAPH_TREES}|{WRONG_VALUES}|{CAPTURE}|overwritten by a subsequent run"
+graphs_scenario = scenario("cuda-graphs", gpu=True, limit=UNPATCHED, symptom=SHARED_GRAPHS)
 
 
 def count_replays() -> list[int]:
@@ -61,7 +64,7 @@ def _expect_replays(replays: list[int], least: int) -> None:
     expect(len(replays) >= least, f"only {len(replays)} replays")
 
 
-@scenario("autograd-thread", gpu=True)
+@scenario("autograd-thread", gpu=True, symptom=HANG)
 def first_backward_during_flex_attention_compile() -> None:
     from torch.nn.attention.flex_attention import flex_attention
 
@@ -81,7 +84,7 @@ def first_backward_during_flex_attention_compile() -> None:
     expect_close(x.grad, x.cos())
 
 
-@scenario("backward-once", gpu=True)
+@scenario("backward-once", gpu=True, symptom=HANG)
 def backward_during_backward_compile() -> None:
     def first_backward(pause: Pause) -> None:
         backend = activities.aot_backend(lambda graph, inputs: (pause(), graph.forward)[1])
@@ -213,7 +216,7 @@ def capture_survives_other_threads_work() -> None:
         for _ in range(40):  # More than torch's pool of streams.
             _serve(_formula, 1, own_stream=True)
         synchronizing = Task(torch.cuda.synchronize)
-        synchronizing.wait_until_inside("passing")
+        synchronizing.wait_until_inside("wait")
     synchronizing.result()
     _expect_replays(replays, 3)
 
@@ -285,7 +288,7 @@ def generate_on_a_thread_for_each_turn() -> None:
     _expect_replays(replays, 4 * 5)
 
 
-@scenario("cuda-captures", gpu=True, limit=UNPATCHED)
+@scenario("cuda-captures", gpu=True, limit=UNPATCHED, symptom=CAPTURE)
 def own_capture_survives_other_threads_work() -> None:
     def record(pause: Pause) -> None:
         graph = torch.cuda.CUDAGraph()
@@ -305,14 +308,14 @@ def own_capture_survives_other_threads_work() -> None:
         task.result()
 
 
-@scenario(gpu=True, limit=True)
+@scenario(gpu=True, limit=True, symptom="lazy wrapper should be called at most once")
 def first_linalg_calls_at_once() -> None:
     matrix = torch.eye(4, device="cuda") * 2
     for inverse in in_parallel(lambda _: torch.linalg.inv(matrix), 8):
         expect_close(inverse, matrix / 4)
 
 
-@scenario(gpu=True, limit=True)
+@scenario(gpu=True, limit=True, symptom=CAPTURE)
 def cudnn_search_during_a_capture() -> None:
     def record(pause: Pause) -> None:
         with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):

@@ -40,22 +40,22 @@ def _pause_before_dynamo_runs(pause: Pause) -> None:
 def _import_beside(first_importer: Callable[[Pause], None], module: str) -> None:
     with beside(first_importer):
         other = Task(import_module, module)
-        other.wait_until_inside("acquire", "_start")
+        other.wait_until_inside("acquire")
     other.result()
     warm_call()
 
 
-@scenario("import-order", fresh=True)
+@scenario("import-order", fresh=True, symptom="_DeadlockError|partially initialized")
 def first_imports_in_opposite_orders() -> None:
     _import_beside(_pause_as_package_runs, "torch._inductor.compile_fx")
 
 
-@scenario("import-order", fresh=True)
+@scenario("import-order", fresh=True, symptom="_DeadlockError|partially initialized")
 def submodule_imported_while_dynamo_runs() -> None:
     _import_beside(_pause_as_package_runs, "torch._dynamo.backends.registry")
 
 
-@scenario("import-order", fresh=True)
+@scenario("import-order", fresh=True, symptom="_DeadlockError|partially initialized")
 def submodule_imported_before_dynamo_runs() -> None:
     _import_beside(_pause_before_dynamo_runs, "torch._dynamo.backends.registry")
 

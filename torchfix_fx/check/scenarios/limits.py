@@ -25,18 +25,19 @@ from torchfix_fx.check.harness import (
 )
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import X
+from torchfix_fx.check.symptoms import COUNTS, WRONG_VALUES
 
 GROUP = "limits"
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom="backends are off")
 def backends_off_during_export() -> None:
     before = (torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled)
     with beside(activities.export):
         expect((torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled) == before, "backends are off")
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom="FakeTensor|FunctionalTensor")
 def fake_weights_during_export() -> None:
     layer = torch.nn.Linear(4, 4)
     expected = layer(X)
@@ -44,7 +45,7 @@ def fake_weights_during_export() -> None:
         expect_close(layer(X), expected)
 
 
-@scenario("export-keeps-caches", limit=True)
+@scenario("export-keeps-caches", limit=True, symptom=COUNTS)
 def strict_export_of_a_class_with_its_own_call() -> None:
     class Custom(activities.Pausing):
         def __call__(self, x: Any) -> Any:
@@ -55,14 +56,14 @@ def strict_export_of_a_class_with_its_own_call() -> None:
     call()
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom="no <class 'RuntimeError'>")
 def nan_check_off_during_compile() -> None:
     torch.autograd.set_detect_anomaly(True)
     with beside(activities.compile_aot), expect_error(RuntimeError, "nan"):
         (torch.zeros(1, requires_grad=True).sqrt() * 0).sum().backward()
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom=COUNTS)
 def default_device_forces_recompile() -> None:
     def build_on_meta(pause: Pause) -> None:
         torch.set_default_device("meta")
@@ -74,7 +75,7 @@ def default_device_forces_recompile() -> None:
         call()
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom=COUNTS)
 def isolated_function_recompiles() -> None:
     needs("isolate_recompiles" in inspect.signature(torch.compile).parameters, "isolate_recompiles")
     backend, pauses = Backend(), list[Pause]()
@@ -91,7 +92,7 @@ def isolated_function_recompiles() -> None:
     backend.expect(compiles=2, runs=4)
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom=COUNTS)
 def crossed_stances() -> None:
     needs(hasattr(torch.compiler, "set_stance"), "set_stance")
 
@@ -105,14 +106,14 @@ def crossed_stances() -> None:
     call()
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom="the filter is gone")
 def warning_filter_added_during_compile() -> None:
     with beside(activities.compile_aot):
         warnings.filterwarnings("error", message="mine")
     expect(any(each[1] and each[1].pattern == "mine" for each in warnings.filters), "the filter is gone")
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom="repeated itself")
 def draws_repeat_without_random_streams() -> None:
     torch.manual_seed(0)
     with beside(activities.compile_backend):
@@ -120,7 +121,7 @@ def draws_repeat_without_random_streams() -> None:
     expect(not torch.equal(torch.rand(8), drawn), "torch.rand repeated itself")
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom="computed in bfloat16")
 def default_dtype_reaches_served_code() -> None:
     def load(pause: Pause) -> None:
         torch.set_default_dtype(torch.bfloat16)  # As from_pretrained(dtype=...) does while it builds a model.
@@ -131,7 +132,7 @@ def default_dtype_reaches_served_code() -> None:
         expect((torch.arange(4) / 7).dtype == torch.float32, "served code computed in bfloat16")
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom="that of another mask")
 def checkpointed_dropout_beside_other_draws() -> None:
     def train(pause: Pause) -> None:
         def layer(x: Any) -> Any:
@@ -147,7 +148,7 @@ def checkpointed_dropout_beside_other_draws() -> None:
         torch.rand(8)
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom=WRONG_VALUES)
 def seeded_trials_share_one_stream() -> None:
     def trial(pause: Pause, seed: int = 1) -> Any:
         torch.manual_seed(seed)
@@ -160,7 +161,7 @@ def seeded_trials_share_one_stream() -> None:
         expect_close(finish(), alone)
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom=WRONG_VALUES)
 def functional_call_on_a_shared_module() -> None:
     def call_with_zeros(pause: Pause) -> None:
         model = activities.Pausing(pause, layer)
@@ -172,7 +173,7 @@ def functional_call_on_a_shared_module() -> None:
         expect_close(layer(X), expected)
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom="flash attention stays off")
 def crossed_attention_backends() -> None:
     def attend(pause: Pause) -> None:
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
@@ -183,7 +184,7 @@ def crossed_attention_backends() -> None:
     expect(torch.backends.cuda.flash_sdp_enabled(), "flash attention stays off")
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom=WRONG_VALUES)
 def crossed_forward_mode_derivatives() -> None:
     def derive(pause: Pause) -> None:
         _, slope = torch.func.jvp(lambda x: (pause(), x.sin())[1], (X,), (torch.ones(4),))
@@ -193,7 +194,7 @@ def crossed_forward_mode_derivatives() -> None:
         derive(finish)
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom="Weights only load failed")
 def crossed_safe_globals() -> None:
     def load(pause: Pause) -> None:
         with torch.serialization.safe_globals([argparse.Namespace]):
@@ -206,7 +207,7 @@ def crossed_safe_globals() -> None:
         load(finish)
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom="an eager thread's backward was compiled")
 def compiled_autograd_takes_other_backward_passes() -> None:
     from torch._dynamo import compiled_autograd
 
@@ -221,7 +222,7 @@ def compiled_autograd_takes_other_backward_passes() -> None:
     expect(not graphs, "an eager thread's backward was compiled")
 
 
-@scenario(limit=True)
+@scenario(limit=True, symptom="a later thread has a limit")
 def setting_made_on_a_loader_thread() -> None:
     Task(setattr, torch._dynamo.config, "cache_size_limit", 64).result()
     seen = Task(lambda: torch._dynamo.config.cache_size_limit).result()

@@ -71,7 +71,7 @@ def _loads_cross(load: Callable[[Any], Any], run: Callable[[Any], Any]) -> None:
     _expect_a_real_layer()
 
 
-@scenario("transformers-loading")
+@scenario("transformers-loading", symptom="a load gives other values|a new layer is on meta")
 def transformers_loads_cross() -> None:
     transformers = library("transformers")
     stock_model: Any = transformers.GPT2LMHeadModel
@@ -90,8 +90,7 @@ def transformers_loads_cross() -> None:
         )
 
 
-@scenario("diffusers-loading")
-def diffusers_loads_cross() -> None:
+def diffusers_model_class() -> Any:
     diffusers = library("diffusers")
     model_mixin: Any = diffusers.ModelMixin
     config_mixin: Any = diffusers.ConfigMixin
@@ -105,10 +104,16 @@ def diffusers_loads_cross() -> None:
             super().__init__()
             self.layer = torch.nn.Linear(width, width)
 
+    return Model
+
+
+@scenario("diffusers-loading", symptom="a new layer is on meta")
+def diffusers_loads_cross() -> None:
+    kind = diffusers_model_class()
     with tempfile.TemporaryDirectory() as folder:
-        Model().save_pretrained(folder)
+        kind().save_pretrained(folder)
         _loads_cross(
-            lambda dtype: Model.from_pretrained(folder, torch_dtype=dtype),
+            lambda dtype: kind.from_pretrained(folder, torch_dtype=dtype),
             lambda model: model.layer(X.to(model.dtype)),
         )
 
@@ -125,11 +130,11 @@ def _empty_blocks_cross(init_empty_weights: Any) -> None:
     _expect_a_real_layer()
 
 
-@scenario("accelerate-loading")
+@scenario("accelerate-loading", symptom="a new layer is on meta")
 def accelerate_blocks_cross() -> None:
     _empty_blocks_cross(library("accelerate").init_empty_weights)
 
 
-@scenario("peft-loading")
+@scenario("peft-loading", symptom="a new layer is on meta")
 def peft_blocks_cross() -> None:
     _empty_blocks_cross(library("peft.utils.integrations").init_empty_weights)

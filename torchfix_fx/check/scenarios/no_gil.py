@@ -22,7 +22,7 @@ def _evaluator() -> int:
     return int(getter(("_PyInterpreterState_GetEvalFrameFunc", ctypes.pythonapi))(interpreter()))
 
 
-@scenario("frame-evaluator")
+@scenario("frame-evaluator", symptom="warm calls ran uncompiled")
 def warm_calls_stay_compiled_without_the_gil() -> None:
     def step(x: Any) -> Any:
         outside()

@@ -19,6 +19,7 @@ from torchfix_fx.check.harness import (
     Backend,
     Pause,
     Task,
+    allow_several_shapes_at_once,
     beside,
     expect,
     expect_close,
@@ -29,11 +30,12 @@ from torchfix_fx.check.harness import (
 )
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import Pausing, X
+from torchfix_fx.check.symptoms import CRASH, HANG, SPOILT_COMPILE, WRONG_VALUES
 
 GROUP = "serving"
 
 
-@scenario("safe-reset", limit=torch.__version__ < "2.7")
+@scenario("safe-reset", limit=torch.__version__ < "2.7", symptom=f"the guards were freed|{CRASH}")
 def reset_while_a_guard_is_evaluated() -> None:
     def call(pause: Pause) -> None:
         with activities.pausing_at(pause, lambda frame: frame.f_code.co_name == "check_slowly"):
@@ -64,7 +66,11 @@ def reset_while_a_guard_is_evaluated() -> None:
     expect(len(backend.compiles) == 2, f"{len(backend.compiles)} compiles, where the reset calls for 2")
 
 
-@scenario("safe-reset", limit=torch.__version__ < "2.7")
+@scenario(
+    "safe-reset",
+    limit=torch.__version__ < "2.7",
+    symptom=f"{CRASH}|{HANG}|{SPOILT_COMPILE}|changed size|Cache|name '__compiled_fn|unknown opcode",
+)
 def resets_while_serving() -> None:
     def serve(rows: int) -> None:
         x = X.repeat(rows, 1)
@@ -74,9 +80,10 @@ def resets_while_serving() -> None:
 
     layer, backend, done, served = torch.nn.Linear(4, 4), Backend(), threading.Event(), threading.Semaphore(0)
     compiled = torch.compile(lambda x: layer(x), backend=backend, dynamic=False)
+    allow_several_shapes_at_once()
     sys.setswitchinterval(1e-5)
     servers = [Task(serve, rows) for rows in (2, 3)]
-    for round_number in range(1, 13):  # More than the recompile limit.
+    for round_number in range(1, 61):  # Stock torch survives a dozen in one run of eight.
         while len(backend.compiles) < round_number and all(each.thread.is_alive() for each in servers):
             expect(served.acquire(timeout=WAIT_SECONDS), "hung: nothing is served")
         torch.compiler.reset()
@@ -85,7 +92,7 @@ def resets_while_serving() -> None:
         server.result()
 
 
-@scenario("inductor-first-use", fresh=True)
+@scenario("inductor-first-use", fresh=True, symptom="registered twice")
 def inductor_registers_its_patterns_once() -> None:
     from torch._inductor import compile_fx  # noqa: F401
     from torch._inductor.pattern_matcher import init_once_fakemode
@@ -100,12 +107,12 @@ def inductor_registers_its_patterns_once() -> None:
 
     with beside(lambda pause: (pauses.append(pause), lazy_init())):
         second = Task(lazy_init)
-        second.wait_until_inside("turn")
+        second.wait_until_inside("wait")
     second.result()
     expect(len(runs) == 1, "the patterns were registered twice")
 
 
-@scenario("inductor-lowering")
+@scenario("inductor-lowering", symptom="allow_indexing stays on")
 def lowerings_cross() -> None:
     from torch._inductor import compile_fx, ir  # noqa: F401
     from torch._inductor.graph import GraphLowering
@@ -134,7 +141,7 @@ def lowerings_cross() -> None:
     expect(not ir.FlexibleLayout.allow_indexing, "FlexibleLayout.allow_indexing stays on")
 
 
-@scenario("torchscript-turns")
+@scenario("torchscript-turns", symptom="Can't redefine method")
 def scripting_during_scripting() -> None:
     def script(pause: Pause) -> None:
         with activities.pausing_at(
@@ -146,7 +153,7 @@ def scripting_during_scripting() -> None:
     model = torch.nn.Linear(4, 4)
     with beside(script):
         second = Task(script, bool)
-        second.wait_until_inside("turn")
+        second.wait_until_inside("wait")
     second.result()
 
 
@@ -168,17 +175,17 @@ class Head(Pausing):
         return x.sigmoid() if torch.onnx.is_in_onnx_export() else x.neg()
 
 
-@scenario("onnx-torchscript")
+@scenario("onnx-torchscript", symptom=WRONG_VALUES)
 def old_onnx_export_during_another() -> None:
     library("onnx")
     with beside(lambda pause: _to_onnx(Head(pause), dynamo=False)) as finish:
         expect_close(Head(bool)(X), -X)
         second = Task(partial(_to_onnx, Head(bool), dynamo=False))
-        second.wait_until_inside("turn")
+        second.wait_until_inside("wait")
         expect(finish() == second.result() == ["Sigmoid"], "the graphs differ")
 
 
-@scenario("onnx-flag")
+@scenario("onnx-flag", symptom=WRONG_VALUES)
 def onnx_export_outlasts_another() -> None:
     library("onnxscript")
     needs(torch.__version__ >= "2.8", "is_in_onnx_export() for the newer exporter")
@@ -187,7 +194,7 @@ def onnx_export_outlasts_another() -> None:
         expect(_to_onnx(Head(bool), dynamo=True) == finish() == ["Sigmoid"], "the graphs differ")
 
 
-@scenario("onnx-translation")
+@scenario("onnx-translation", symptom="ConversionError")
 def onnx_translations_cross() -> None:
     def convert(model: Any, pause: Pause) -> list[str]:
         with activities.pausing_at(
@@ -205,7 +212,7 @@ def onnx_translations_cross() -> None:
     expect((first, second.result()) == (["Sigmoid"], ["Tanh"]), "the graphs have each other's nodes")
 
 
-@scenario("triton-autotune")
+@scenario("triton-autotune", symptom="'NoneType' object is not a mapping")
 def autotuned_calls_cross() -> None:
     triton = library("triton")
     needs("do_bench" in inspect.signature(triton.autotune).parameters, "a way to tune without a GPU")

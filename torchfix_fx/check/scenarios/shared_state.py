@@ -15,11 +15,12 @@ import torch
 from torchfix_fx.check.harness import Backend, Pause, Task, beside, expect, expect_close, needs, scenario
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import X
+from torchfix_fx.check.symptoms import COUNTS
 
 GROUP = "capture"
 
 
-@scenario("operator-lookup")
+@scenario("operator-lookup", symptom="the operator has two objects")
 def first_lookups_of_an_operator() -> None:
     def look_up(pause: Pause) -> Any:
         with activities.pausing_at(pause, lambda frame: frame.f_code.co_name == "_get_packet"):
@@ -35,7 +36,7 @@ def first_lookups_of_an_operator() -> None:
         expect(finish() is second.result(), "the operator has two objects")
 
 
-@scenario("buffer-hooks")
+@scenario("buffer-hooks", symptom="mutated during iteration")
 def buffer_registered_as_an_export_ends() -> None:
     def build(pause: Pause) -> None:
         def hook(module: object, name: str, buffer: object) -> None:
@@ -52,7 +53,7 @@ def buffer_registered_as_an_export_ends() -> None:
         finish_export()
 
 
-@scenario("graph-code")
+@scenario("graph-code", symptom="the other's source")
 def graphs_get_file_names_of_their_own() -> None:
     def trace(pause: Pause) -> Any:
         def between_reading_and_counting(frame: FrameType, event: str, _: object) -> Any:
@@ -71,12 +72,12 @@ def graphs_get_file_names_of_their_own() -> None:
         graph._co_fields = {}
     with beside(trace) as finish:
         second = Task(torch.fx.GraphModule, {}, graphs[1])
-        second.wait_until_inside("one_key_each")
+        second.wait_until_inside("one_key_each", "acquire")
         sources = [inspect.getsource(each.forward) for each in (finish(), second.result())]
     expect("sin" in sources[0] and "cos" in sources[1], "a graph has the other's source")
 
 
-@scenario("reset-backends")
+@scenario("reset-backends", symptom="changed size during iteration")
 def compile_called_during_a_reset() -> None:
     def reset(pause: Pause) -> None:
         def backend(graph: Any, inputs: Any) -> Any:
@@ -91,7 +92,7 @@ def compile_called_during_a_reset() -> None:
     expect_close(compiled(X), X + 2)
 
 
-@scenario("reset-backends")
+@scenario("reset-backends", symptom="in clear|Cannot clear callbacks|_backward_impl")
 def reset_during_a_backward_compile() -> None:
     def train(pause: Pause) -> None:
         backend = activities.aot_backend(lambda graph, inputs: (pause(), graph.forward)[1])
@@ -103,7 +104,7 @@ def reset_during_a_backward_compile() -> None:
         torch.compiler.reset()
 
 
-@scenario("source-parsing")
+@scenario("source-parsing", symptom="recursion depth mismatch")
 def source_is_read_on_two_threads() -> None:
     def read(pause: Pause) -> Any:
         def pause_in_the_parser(phase: str, _: object) -> None:
@@ -123,7 +124,7 @@ def source_is_read_on_two_threads() -> None:
     expect(names == ["scenario", "expect"], f"read {names}")
 
 
-@scenario("skip-rules")
+@scenario("skip-rules", symptom=COUNTS)
 def skipped_frames_stay_skipped() -> None:
     class Scale(torch.nn.Module):
         def forward(self, x: Any) -> Any:

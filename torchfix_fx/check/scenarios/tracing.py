@@ -31,6 +31,7 @@ from torchfix_fx.check.harness import (
 )
 from torchfix_fx.check.scenarios import activities
 from torchfix_fx.check.scenarios.activities import X, node_kinds
+from torchfix_fx.check.symptoms import COUNTS, FX_FLAG, FX_HOOKS, FX_STATE, SPOILT_COMPILE, WRONG_VALUES
 
 GROUP = "tracing"
 
@@ -53,23 +54,23 @@ def _warm_call_beside(work: Any) -> None:
         call()
 
 
-@scenario("fx-tracing-flag", "fx-hooks")
+@scenario("fx-tracing-flag", "fx-hooks", symptom=FX_STATE)
 def compiled_call_during_trace() -> None:
     _warm_call_beside(activities.symbolic_trace)
 
 
-@scenario("fx-tracing-flag")
+@scenario("fx-tracing-flag", symptom=FX_FLAG)
 def compiled_call_during_compile() -> None:
     _warm_call_beside(activities.compile_aot)
 
 
-@scenario("fx-tracing-flag")
+@scenario("fx-tracing-flag", symptom=FX_FLAG)
 def compiled_call_during_eager_flex_attention() -> None:
     activities.needs_learned_flex_bias()
     _warm_call_beside(activities.eager_flex_attention)
 
 
-@scenario("fx-tracing-flag")
+@scenario("fx-tracing-flag", symptom=FX_FLAG)
 def compiled_call_during_backward_compile() -> None:
     def first_backward(pause: Pause) -> None:
         def compiler(graph: Any, inputs: Any) -> Any:
@@ -83,13 +84,13 @@ def compiled_call_during_backward_compile() -> None:
     _warm_call_beside(first_backward)
 
 
-@scenario("fx-tracing-flag", "fx-hooks")
+@scenario("fx-tracing-flag", "fx-hooks", symptom=f"{COUNTS}|{FX_HOOKS}")
 def compiled_call_with_nested_trace_check_off() -> None:
     torch._dynamo.config.error_on_nested_fx_trace = False
     _warm_call_beside(activities.symbolic_trace)
 
 
-@scenario("fx-hooks")
+@scenario("fx-hooks", symptom=FX_HOOKS)
 def crossed_traces_leave_nothing_behind() -> None:
     call, before = warm_call(), (dict(vars(torch.nn.Module)), dict(vars(math)))
     with beside(activities.symbolic_trace) as finish:
@@ -98,7 +99,7 @@ def crossed_traces_leave_nothing_behind() -> None:
     call()
 
 
-@scenario("fx-hooks")
+@scenario("fx-hooks", symptom=FX_STATE)
 def crossed_eager_flex_attention() -> None:
     activities.needs_learned_flex_bias()
     before = vars(torch.nn.Module)["__call__"]
@@ -107,7 +108,7 @@ def crossed_eager_flex_attention() -> None:
     expect(vars(torch.nn.Module)["__call__"] is before and not fx.is_fx_tracing(), "the trace never ended")
 
 
-@scenario("fx-hooks")
+@scenario("fx-hooks", symptom=FX_HOOKS)
 def eager_module_during_trace() -> None:
     layer = torch.nn.Linear(4, 4)
     expected = layer(X)
@@ -115,7 +116,7 @@ def eager_module_during_trace() -> None:
         expect_close(layer(X), expected)
 
 
-@scenario("fx-hooks")
+@scenario("fx-hooks", symptom=FX_HOOKS)
 def shared_module_during_its_trace() -> None:
     layer = torch.nn.Linear(4, 4)
     expected = layer(X)
@@ -123,13 +124,13 @@ def shared_module_during_its_trace() -> None:
         expect_close(layer(X), expected)
 
 
-@scenario("fx-hooks")
+@scenario("fx-hooks", symptom=SPOILT_COMPILE)
 def trace_keeps_its_hooks_during_compile() -> None:
     with beside(activities.symbolic_trace) as finish:
         activities.compile_backend(finish)
 
 
-@scenario("fx-hooks")
+@scenario("fx-hooks", symptom=FX_HOOKS)
 def trace_keeps_wrapped_functions_when_another_ends() -> None:
     with beside(activities.symbolic_trace) as finish:
         traced = torch.fx.symbolic_trace(
@@ -139,7 +140,7 @@ def trace_keeps_wrapped_functions_when_another_ends() -> None:
     expect(targets.count(math.sqrt) == 2 and wrapped_scale in targets, f"traced {targets}")
 
 
-@scenario("fx-hooks")
+@scenario("fx-hooks", symptom="got a str")
 def bare_patcher_is_private() -> None:
     """torch_geometric uses FX's patcher without Tracer.trace."""
 
@@ -158,14 +159,14 @@ def _uses_all_that_fx_hooks() -> Any:
     return lambda x: wrapped_scale(second.__call__(first(x))) * math.sqrt(x.ndim + 3) / sqrt(9) + second(x)
 
 
-@scenario("dynamo-sees-originals")
+@scenario("dynamo-sees-originals", symptom=f"{COUNTS}|{SPOILT_COMPILE}")
 def no_recompile_during_trace() -> None:
     call = warm_call(_uses_all_that_fx_hooks(), fullgraph=True)
     with beside(activities.symbolic_trace):
         call()
 
 
-@scenario("dynamo-sees-originals")
+@scenario("dynamo-sees-originals", symptom=SPOILT_COMPILE)
 def first_compile_during_trace() -> None:
     call = checked_call(_uses_all_that_fx_hooks(), fullgraph=True)
     with beside(activities.symbolic_trace):
@@ -173,7 +174,7 @@ def first_compile_during_trace() -> None:
     call()
 
 
-@scenario("dynamo-sees-originals")
+@scenario("dynamo-sees-originals", symptom=SPOILT_COMPILE)
 def trace_starts_in_the_middle_of_a_compile() -> None:
     function = _uses_all_that_fx_hooks()
     expected = function(X)
@@ -189,34 +190,37 @@ def trace_starts_in_the_middle_of_a_compile() -> None:
         activities.symbolic_trace(finish)
 
 
-@scenario("compiling-flags")
+@scenario("compiling-flags", symptom="true in eager code")
 def is_compiling_during_compile() -> None:
     with beside(activities.compile_backend):
         expect(not torch.compiler.is_compiling(), "is_compiling() is true in eager code")
 
 
-@scenario("compiling-flags")
+@scenario("compiling-flags", symptom="true in eager code")
 def is_compiling_during_export() -> None:
     readers = [torch.compiler.is_compiling, getattr(torch.compiler, "is_exporting", bool)]
     with beside(activities.export):
         expect(not any(read() for read in readers), "is_compiling() or is_exporting() is true in eager code")
 
 
-@scenario("compiling-flags", "node-metadata")
+@scenario("compiling-flags", "node-metadata", symptom=f"stays true|{SPOILT_COMPILE}")
 def compile_crosses_export() -> None:
     with beside(activities.compile_backend) as finish:
         activities.export(finish)
     expect(not torch.compiler.is_compiling(), "is_compiling() stays true")
 
 
-@scenario("compiling-flags")
+@scenario("compiling-flags", symptom=COUNTS)
 def decorating_during_export() -> None:
     with beside(activities.export):
         call = checked_call()
     call()
 
 
-@scenario("fx-hooks")
+@scenario(
+    "fx-hooks",
+    symptom=rf"{SPOILT_COMPILE}|{COUNTS}|{WRONG_VALUES}|BrokenBarrier|tuple index out of range|traced \[",
+)
 def workers_trace_and_run() -> None:
     def work(_: int) -> None:
         model = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(6)))
@@ -233,7 +237,7 @@ def workers_trace_and_run() -> None:
     in_parallel(work, 3)
 
 
-@scenario("transformers-flex-cache", fresh=True)
+@scenario("transformers-flex-cache", fresh=True, symptom="built [2-9] times")
 def transformers_builds_flex_attention_once() -> None:
     wrapper = library("transformers.integrations.flex_attention").WrappedFlexAttention
     stock_compile, entered, builds = torch.compile, threading.Semaphore(0), list[None]()
@@ -248,7 +252,7 @@ def transformers_builds_flex_attention_once() -> None:
     expect(len(builds) == 1 and len(set(functions)) == 1, f"built {len(builds)} times")
 
 
-@scenario("graph-unpickling")
+@scenario("graph-unpickling", symptom=WRONG_VALUES)
 def unpickling_during_unpickling() -> None:
     def load(saved: bytes, pause: Pause) -> Any:
         with activities.pausing_at(pause, lambda frame: frame.f_code.co_name == "trace"):
@@ -262,7 +266,7 @@ def unpickling_during_unpickling() -> None:
         expect_close(finish()(X), X + 1)
 
 
-@scenario("graph-code")
+@scenario("graph-code", symptom="outside its own namespace")
 def code_generated_twice_at_once() -> None:
     def generate(pause: Pause) -> str:
         with activities.pausing_at(pause, lambda frame: frame.f_code.co_name == "_python_code"):
@@ -278,7 +282,7 @@ def code_generated_twice_at_once() -> None:
     expect(second.result() == alone, "the code has names from outside its own namespace")
 
 
-@scenario("fx-hooks")
+@scenario("fx-hooks", symptom="the trace's hooks stay")
 def interrupt_in_a_traces_cleanup() -> None:
     def interrupt(frame: Any, event: str, _: object) -> None:
         if vars(torch.nn.Module)["__getattr__"] is not before["__getattr__"]:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import gc
 import math
+import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -206,3 +208,11 @@ def failing_backend_runs_once() -> None:
     with expect_error(Exception):
         torch.compile(lambda x: x + 1, backend=backend)(X)
     backend.expect(compiles=1, runs=0)
+
+
+@scenario()
+def compile_beside_a_thread_whose_target_is_written_in_c() -> None:
+    idle = threading.Event()
+    threading.Thread(target=contextvars.copy_context().run, args=(idle.wait, 600), daemon=True).start()
+    warm_call()
+    expect_close(torch.export.export(Calling(torch.sin), (X,), strict=True).module()(X), X.sin())

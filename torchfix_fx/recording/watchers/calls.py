@@ -6,8 +6,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torchfix_fx.hook import thread_id
+from torchfix_fx import events
+from torchfix_fx.editing import Contained
 from torchfix_fx.isolation import frames
+from torchfix_fx.native import thread_id
 from torchfix_fx.patches.dynamo import second_thread
 from torchfix_fx.recording import activities
 
@@ -17,8 +19,9 @@ def on_others_calls(action: Callable[[], object]) -> Iterator[None]:
     mine = thread_id()
 
     def listener() -> None:
-        if thread_id() != mine and not activities.of(thread_id()):
-            action()
+        with Contained(events.WATCHING):
+            if thread_id() != mine and not activities.of(thread_id()):
+                action()
 
     try:
         second_thread.listen(listener)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 import weakref
 from types import CodeType
@@ -11,10 +10,8 @@ from typing import Any
 import torch
 
 from torchfix_fx import events
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Steps
-from torchfix_fx.isolation import frames, waits
+from torchfix_fx.editing import AroundHook, Contained, Edits, Target
+from torchfix_fx.isolation import frames, threads
 from torchfix_fx.patches.dynamo.shapes import Frame
 from torchfix_fx.recording import activities, journal, places
 from torchfix_fx.recording.activities import Activity, Compile
@@ -28,20 +25,20 @@ class _WatchedLock:
     """Takes the place of the compile lock where Dynamo's callback takes it."""
 
     def __enter__(self) -> None:
-        lock = waits.CompileLock()
-        if not lock.raw.acquire(blocking=False):
-            events.emit("wait-began", holder=lock.holder(), purpose="a compile")
+        lock = threads.compile_lock()
+        if not lock.acquire(blocking=False):
+            events.emit("wait-began", holder=threads.compile_lock_holder(), purpose="a compile")
             try:
-                lock.raw.acquire()
+                lock.acquire()
                 events.emit("wait-ended")
             except BaseException:
-                if lock.raw._is_owned():
-                    lock.raw.release()
+                if lock._is_owned():
+                    lock.release()
                 events.emit("wait-ended")
                 raise
 
     def __exit__(self, *error: object) -> None:
-        waits.CompileLock().raw.release()
+        threads.compile_lock().release()
 
 
 def _note_fx_error() -> None:
@@ -61,14 +58,10 @@ class _WatchedSetting:
     @property
     def error_on_nested_fx_trace(self) -> bool:
         raises = sys.modules["torch._dynamo.config"].error_on_nested_fx_trace
-        if raises and not activities.own("trace"):
-            _note_fx_error()
+        with Contained("watch-compiles"):
+            if raises and not activities.own("trace"):
+                _note_fx_error()
         return bool(raises)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return importlib.import_module, (
-            "torch._dynamo.config",
-        )  # cloudpickle saves a compiled function's code.
 
 
 def apply(edits: Edits) -> None:
@@ -91,7 +84,7 @@ def _watch_compiles(edits: Edits, convert: Any) -> None:
     guard_failures = sys.modules["torch._dynamo.utils"].guard_failures  # torch's own record of them.
 
     @edits.surround(convert.ConvertFrameAssert.__call__)
-    def watch_compile(self: Any, frame: Frame) -> Steps:
+    def watch_compile(self: Any, frame: Frame) -> AroundHook:
         code, work = frame.f_code, Compile(frame.f_code, self._one_graph)
         failures_before, is_nested = len(guard_failures.get(code, ())), activities.own("export") is not None
         with activities.doing(work, is_finding=False):
@@ -106,7 +99,7 @@ def _watch_compiles(edits: Edits, convert: Any) -> None:
         activities.record(work)
 
     @edits.surround(sys.modules["torch._guards"].compile_context)
-    def watch_backward_compile() -> Steps:
+    def watch_backward_compile() -> AroundHook:
         caller = next(
             frame
             for frame in frames.callers()

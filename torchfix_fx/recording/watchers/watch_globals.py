@@ -11,16 +11,15 @@ from typing import Any
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Steps
-from torchfix_fx.isolation import company, forks, frames
+from torchfix_fx.editing import AroundHook, Edits, Target
+from torchfix_fx.isolation import compiling_threads, frames
+from torchfix_fx.native import mutex
+from torchfix_fx.patches.dynamo.seed_watch import is_on_the_shared_stream
 from torchfix_fx.recording import activities, journal, places
 from torchfix_fx.recording.activities import Activity, Compile
 from torchfix_fx.recording.watchers import calls
 
 WORK = ("compile", "backward-compile", "export")
-_lock = forks.new_lock()
 
 
 class _DtypeChange:
@@ -33,14 +32,15 @@ class _DtypeChange:
         self.start = journal.finding(
             "default-dtype", f"set the default dtype to {torch.get_default_dtype()}", places.here()
         )
-        self.met_others = bool(company.others())  # Otherwise, if it lasts, it is the program's set-up.
+        # Otherwise, if it lasts, it is the program's set-up.
+        self.met_others = bool(compiling_threads.others())
         self.calls = 0
         self.caller: tuple[str, str | None] | None = None
         self.listening = ExitStack()
         self.listening.enter_context(calls.on_others_calls(self.count_call))
 
     def count_call(self) -> None:
-        with _lock:
+        with mutex:
             self.calls += 1
             self.caller = self.caller or (threading.current_thread().name, places.here())
 
@@ -53,10 +53,10 @@ class _DtypeChange:
         return [self.start._replace(message=message, seconds=seconds, other_thread=thread, other_place=place)]
 
 
-def _watch_dtype() -> Steps:
+def _watch_dtype() -> AroundHook:
     before = torch.get_default_dtype()
     yield
-    with _lock:
+    with mutex:
         change, now = _DtypeChange.open, torch.get_default_dtype()
         if change is None and now != before:
             _DtypeChange.open = _DtypeChange(before)
@@ -78,10 +78,10 @@ _stream_users = weakref.WeakSet[threading.Thread]()  # The threads that have see
 def _threads_at_work() -> list[str]:
     """The other threads that are known to use torch. torch doesn't record which of them draw."""
     me = threading.current_thread()
-    with _lock:
+    with mutex:
         users = [thread.name for thread in _stream_users if thread is not me and thread.is_alive()]
         _stream_users.add(me)
-    return [*users, *map(frames.name_of, company.others())]
+    return [*users, *map(frames.name_of, compiling_threads.others())]
 
 
 def _note_beside(kind: str, action: str, others: list[str], place: str | None = None) -> None:
@@ -90,15 +90,17 @@ def _note_beside(kind: str, action: str, others: list[str], place: str | None = 
         journal.add(journal.finding(kind, message, place or places.here(), other_thread=others[0]))
 
 
-def _watch_seeding() -> Steps:
-    if not activities.own(*WORK):
+def _watch_seeding() -> AroundHook:
+    if not activities.own(*WORK) and is_on_the_shared_stream():
         _note_beside("seed-set", "seeded the random stream of all threads", _threads_at_work())
     yield
 
 
 def _watch_replays(edits: Edits, streams: Any) -> None:
     @edits.surround(streams.set_rng_state)
-    def watch(new_state: Any) -> Steps:
+    def watch(new_state: Any) -> AroundHook:
+        if not is_on_the_shared_stream():
+            return None
         if not isinstance(work := activities.own("compile"), Compile):
             if not activities.own(*WORK):
                 _note_beside(
@@ -116,14 +118,14 @@ def _watch_replays(edits: Edits, streams: Any) -> None:
 
 def _watch_overlaps(edits: Edits, block: object, kind: str, description: str) -> None:
     @edits.surround(block)
-    def watch() -> Steps:
+    def watch() -> AroundHook:
         for other in activities.of_others(kind)[:1]:
             activities.note_overlap(kind, f"began {description}", other)
         with activities.doing(Activity(kind, description, places.here()), is_finding=False):
             yield
 
 
-def _watch_functional_call(module: object) -> Steps:
+def _watch_functional_call(module: object) -> AroundHook:
     kind, description = "shared-functional-call", f"running a {calls.name_of(module)} with other weights"
     for other in activities.of_others(kind):
         if other.subject is module:

@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from torchfix_fx.editing.declaration import Target
-from torchfix_fx.editing.edits import Edits
-from torchfix_fx.editing.hooks import Steps
+from torchfix_fx.editing import AroundHook, Edits, Target
 from torchfix_fx.engine import lifecycle
-from torchfix_fx.isolation import frames, stand_ins
+from torchfix_fx.isolation import dispatchers, frames
+from torchfix_fx.isolation.overrides import Overrides
 from torchfix_fx.recording import activities, places
 from torchfix_fx.recording.activities import Activity
 from torchfix_fx.recording.watchers import calls
@@ -37,7 +36,7 @@ def _note_crossing(trace: Activity, other: Activity) -> None:
         activities.note_overlap("crossed-traces", message, other, trace.place, other_stack=stack)
 
 
-def _watch_trace(root: object) -> Steps:
+def _watch_trace(root: object) -> AroundHook:
     global last_trace
     outer = activities.own(*WORK)
     if outer is None:
@@ -61,22 +60,23 @@ def _watch_trace(root: object) -> Steps:
             yield
 
 
-def _watch_export(mod: Any) -> Steps:
+def _watch_export(mod: Any) -> AroundHook:
     modules = set(map(id, mod.modules())) if isinstance(mod, torch.nn.Module) else set()
     export = Activity("export", f"exporting {calls.name_of(mod)}", places.here(), modules)
     with activities.doing(export, is_finding=not activities.own(*WORK)):
         yield
 
 
-def hear_calls_outside_the_trace() -> Steps:
-    """torch 2.5 runs a module on fake weights once before it traces, and so before FX has a stand-in there."""
+def hear_calls_outside_the_trace() -> AroundHook:
+    """torch 2.5 runs a module on fake weights once before it traces, and so before FX has a dispatcher there."""
     if "fx-hooks" in lifecycle.applied and activities.own("export"):
-        with stand_ins.Cover(torch.nn.Module, "__call__", torch.nn.Module.__call__):
+        with Overrides(reach="nobody") as block:
+            block.put(torch.nn.Module, "__call__", torch.nn.Module.__call__)
             yield
 
 
-def _note_module_call(slot: stand_ins.Slot, module: object) -> None:
-    """Hears the calls that pass an export's stand-in for nn.Module.__call__."""
+def _note_module_call(slot: dispatchers.Slot, module: object) -> None:
+    """Hears the calls that pass an export's dispatcher for nn.Module.__call__."""
     if slot.name == "__call__" and module is not None:
         for export in activities.of_others("export"):
             if isinstance(export.subject, set) and id(module) in export.subject:
@@ -84,7 +84,7 @@ def _note_module_call(slot: stand_ins.Slot, module: object) -> None:
                 activities.note_overlap("called-during-export", message, export)
 
 
-def _watch_flag_read() -> Steps:
+def _watch_flag_read() -> AroundHook:
     others = activities.of_others(
         "export", *(["compile"] if hasattr(torch.compiler, "_compile_session_context") else [])
     )
@@ -98,8 +98,7 @@ def apply(edits: Edits) -> None:
     edits.surround(sys.modules[FX].Tracer.trace)(_watch_trace)
     edits.surround(torch.export.export)(_watch_export)
     edits.surround(torch.compiler.is_compiling)(_watch_flag_read)
-    stand_ins.lenders.insert(0, _note_module_call)  # First, since one that answers ends the round.
-    edits.note("", "set", lambda: stand_ins.lenders.remove(_note_module_call))
+    edits.register(dispatchers.lenders, _note_module_call, first=True)  # One that answers ends the round.
 
 
 TARGETS = [

@@ -1,0 +1,1 @@
+"""Opt-in: a random stream for each request or thread."""

@@ -1,0 +1,1 @@
+"""What the other patches need of Python's own library: who works for whom, and whose value a mock saves."""
