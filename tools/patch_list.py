@@ -1,11 +1,12 @@
 """Writes docs/patches.md from the patches' declarations and docstrings."""
 
+import inspect
 import re
-from importlib import import_module
 from pathlib import Path
 
 import torch._dynamo  # noqa: F401  Some patches read Dynamo's modules as they load.
 
+from torchfix_fx.engine.lifecycle import load
 from torchfix_fx.patches.catalogue import PATCHES
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "patches.md"
@@ -13,13 +14,13 @@ INTRODUCTION = """# Patches
 
 `python tools/patch_list.py` writes this page from the modules in `patches/`. Each heading is the name to use in
 `TORCHFIX_FX_DISABLE`, `TORCHFIX_FX_ONLY` and `torchfix-fx check`; the two variables also take a subject. A patch with
-no last release also applies to a torch newer than 2.16, if its probe passes. Nearly all need `unseen-by-dynamo`,
+no last release also applies to a torch newer than 2.16, if its fingerprints match. Nearly all need `unseen-by-dynamo`,
 which is not repeated below.
 """
 
 
 def section(patch):
-    summary, facts, *notes = import_module(patch.module).__doc__.strip().split("\n\n")
+    summary, facts, *notes = inspect.cleandoc(load(patch).__doc__).split("\n\n")
     last = f"to 2.{int(patch.until.split('.')[1]) - 1}" if patch.until else "and later"
     lines = [" ".join(fact.split()) for fact in re.split(r"\n(?=\S)", facts)]
     lines.insert(2, f"Versions: torch {patch.since or '2.5'} {last}.")

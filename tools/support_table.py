@@ -30,7 +30,7 @@ on the CPU. [performance.md](performance.md) has the GPU results.
 | limit | fails | fails; see [limits.md](limits.md) |
 | - | not run: it needs a GPU, a feature that this release lacks, or a library | not run |
 
-The `random-streams` rows are run with that opt-in patch turned on. transformers, accelerate, diffusers, peft, onnx
+The rows of an opt-in patch are run with it turned on. transformers, accelerate, diffusers, peft, onnx
 and onnxscript are installed beside 2.13, and Triton comes with the CUDA builds. A row names the patches that fix it
 on one release or another; the tool fails if a cell is "fixed" on a release that none of them covers.
 """
@@ -42,7 +42,7 @@ def check(python):
     report = json.loads(done.stdout)
     print(report["torch"], report["summary"], flush=True)
     for result in report["scenarios"]:
-        if result["verdict"] == "failing":
+        if result["verdict"] in ("failing", "unexplained"):
             print(result["name"], result["detail"], result["log"], sep="\n", flush=True)
     return report
 
@@ -94,6 +94,8 @@ def main():
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder.resolve()
     reports = [check(prepare(folder, release, *LIBRARIES.get(release, ()))) for release in RELEASES]
+    if any(report["summary"]["unexplained"] for report in reports):
+        sys.exit("stock torch failed a scenario without its symptom")
     problems = [line for report in reports for line in miscredited(report)]
     sys.exit(write_docs(reports) or "\n".join(problems) or None)
 

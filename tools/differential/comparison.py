@@ -1,13 +1,19 @@
-"""Compares one file's records, stock beside patched, and runs what differs again to rule out noise."""
+"""Compares one file's records, stock beside patched.
+
+What differs runs again on both sides. It is noise only if stock torch doesn't agree with itself: a difference that
+comes and goes on the patched side alone is the kind that matters most.
+"""
 
 from typing import NamedTuple
 
-from differential.runs import MODES, STOCK, Side
+from differential.runs import STOCK, Side
 
+REPEATS = 3
 # A second thread at work may change how torch gets to a result, but not the result.
 FIELDS = {
     "idle": ("verdict", "observed", "graphs", "compiles", "graph breaks", "warnings"),
     "awake": ("verdict", "observed"),
+    "busy": ("verdict", "observed", "busy thread"),
 }
 # These may differ in all but their verdict and what they observe.
 ACCEPTED = {
@@ -16,13 +22,15 @@ ACCEPTED = {
     "MiscTests::test_numpy_torch_operators": "it walks a set of functions, in the order of their addresses",
     "GraphPicklerCpuTests::test_multi_threading_graph_pickler_cpu": "its own threads share one compile",
 }
+# These end by asking whether a function of `fx.wrap` is itself again. It isn't while any thread traces: see limits.md.
+ASK_FOR_IDENTITY = "TestFX::test_wrap"
 
 
 class Outcome(NamedTuple):
     passing: int  # On stock torch.
     lost: list[str]
     different: list[str]
-    noisy: int  # They differed at first, and not when they ran again.
+    noisy: int  # They differed, but stock torch also differs from itself.
 
 
 def differences(one, other, fields):
@@ -30,21 +38,62 @@ def differences(one, other, fields):
 
 
 def compare(runs, file, mode):
-    stock, fields = runs.kept(file, STOCK), FIELDS[mode]
-    passing = [test for test, record in stock.items() if record["verdict"] == "passed"]
-    patched = runs.kept(file, MODES[mode], passing) if passing else {}
+    stock, passing = passing_on_stock(runs, file)
+    patched = runs.kept(file, Side(patched=True, mode=mode), passing) if passing else {}
     suspects = [
-        test
-        for test in passing
-        if differences(stock[test], patched.get(test, {}), FIELDS["awake"] if test in ACCEPTED else fields)
+        test for test in passing if differences(stock[test], patched.get(test, {}), fields_of(test, mode))
+    ]
+    # Stock torch fails beside the busy thread, so there the tests are held against their results without it.
+    sides = (STOCK if mode == "busy" else Side(patched=False, mode=mode), Side(patched=True, mode=mode))
+    rounds = [(stock, patched)]
+    rounds += [
+        [runs.again(file, side, suspects) for side in sides] for _ in range(REPEATS if suspects else 0)
     ]
     lost, different = [], []
-    for test, description in confirm(runs, file, mode, suspects):
-        (lost if description.startswith("verdict") else different).append(
-            f"{file.name}::{test}: {description}"
-        )
+    for test in suspects:
+        pairs = [(one.get(test, {}), other.get(test, {})) for one, other in rounds]
+        if description := judge(pairs, fields_of(test, mode)):
+            (lost if description.startswith("verdict") else different).append(
+                f"{file.name}::{test}: {description}"
+            )
     noisy = len(suspects) - len(lost) - len(different)
     return Outcome(len(passing), lost, different + broken_programs(file, stock), noisy)
+
+
+def passing_on_stock(runs, file):
+    stock = runs.kept(file, STOCK)
+    return stock, [test for test, record in stock.items() if record["verdict"] == "passed"]
+
+
+def lost_by_stock(runs, file):
+    """How many tests stock torch loses beside the busy thread, in one run."""
+    _, passing = passing_on_stock(runs, file)
+    busy = runs.kept(file, Side(patched=False, mode="busy"), passing) if passing else {}
+    return sum(busy.get(test, {}).get("verdict") != "passed" for test in passing)
+
+
+def fields_of(test, mode):
+    if mode == "busy" and test.startswith(ASK_FOR_IDENTITY):
+        return ("graphs", "busy thread")
+    return FIELDS["awake"] if test in ACCEPTED and mode == "idle" else FIELDS[mode]
+
+
+def judge(pairs, fields):
+    """Describe the real differences in a test's (stock, patched) records. The first pair ran with its whole file."""
+    (first, _), (again, _) = pairs[:2]
+    if any(stock.get("verdict") != "passed" for stock, _ in pairs[1:]):
+        return ""
+    found = []
+    for field in fields:
+        if all(stock.get(field) == again.get(field) for stock, _ in pairs[1:]):
+            # Earlier tests can change what one does. Then the first pair has nothing to be checked against.
+            steady = pairs if first.get(field) == again.get(field) else pairs[1:]
+            if odd := [patched for _, patched in steady if patched.get(field) != again.get(field)]:
+                change = f"{field} {again.get(field)} -> {odd[0].get(field)}"
+                found.append(
+                    f"{change} in {len(odd)} of {len(steady)} runs {odd[0].get('error', '')}".strip()
+                )
+    return "; ".join(found)
 
 
 def broken_programs(file, stock):
@@ -53,23 +102,3 @@ def broken_programs(file, stock):
         return []
     broken = [record for record in stock.values() if record["verdict"] in ("failed", "crashed")]
     return [f"{file.name}::{each['test']}: fails on stock torch; {each.get('error', '')}" for each in broken]
-
-
-def confirm(runs, file, mode, suspects):
-    """A difference is real if both sides, given just these tests, show it twice and agree with themselves."""
-    sides = (Side(patched=False, awake=MODES[mode].awake), MODES[mode])
-    rounds = []
-    for _ in range(2):
-        if suspects:
-            stock, patched = (runs.again(file, side, suspects) for side in sides)
-            rounds.append((stock, patched))
-            suspects = [
-                each for each in suspects if differences(stock[each], patched.get(each, {}), FIELDS[mode])
-            ]
-    for test in suspects:
-        (stock, patched), (stock_again, _) = ((a[test], b.get(test, {})) for a, b in rounds)
-        unsteady = differences(stock, stock_again, FIELDS[mode])
-        real = [field for field in differences(stock, patched, FIELDS[mode]) if field not in unsteady]
-        if real and stock["verdict"] == "passed":
-            found = [f"{field} {stock.get(field)} -> {patched.get(field)}" for field in real]
-            yield test, "; ".join([*found, patched.get("error", "")])

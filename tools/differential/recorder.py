@@ -8,6 +8,7 @@ import re
 import time
 import zlib
 
+import neighbours
 import pytest
 import torch
 from torch._dynamo import convert_frame, exc
@@ -44,8 +45,9 @@ class Recorder:
         @functools.wraps(stock_init)
         def note_node(node, graph, name, op, target, args, kwargs, *rest, **named):
             stock_init(node, graph, name, op, target, args, kwargs, *rest, **named)
-            line = repr(describe([op, target, args, kwargs]))
-            self.record["graphs"] = zlib.crc32(line.encode(), self.record["graphs"])
+            if not neighbours.is_the_busy_thread():
+                line = repr(describe([op, target, args, kwargs]))
+                self.record["graphs"] = zlib.crc32(line.encode(), self.record["graphs"])
 
         torch.fx.Node.__init__ = note_node
 
@@ -85,7 +87,8 @@ class Recorder:
         if self.job["only"] is not None:
             return name in self.job["only"]
         is_sweep = re.search(r"OpInfo|ModuleInfo|Operators|TestVisionTracing", name)
-        return not is_sweep and zlib.crc32(name.encode()) % self.job["one_in"] == 0
+        is_sampled = zlib.crc32(name.encode()) % self.job["one_in"] == 0
+        return is_sampled and not is_sweep and re.search(self.job["names"], name.rpartition("::")[2])
 
     def pytest_collection_modifyitems(self, items):
         items[:] = filter(self.is_wanted, items)
@@ -98,6 +101,10 @@ class Recorder:
         faulthandler.dump_traceback_later(self.job["seconds"], exit=True, file=2)
         result = yield
         faulthandler.cancel_dump_traceback_later()
+        if neighbours.faults:
+            self.record["busy thread"] = "faults"
+            self.record.setdefault("error", neighbours.faults[0][-400:])
+            neighbours.faults.clear()
         self.write({**self.record, "seconds": round(time.monotonic() - start, 2)})
         return result
 

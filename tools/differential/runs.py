@@ -20,11 +20,11 @@ PACKAGE = [
 
 class Side(NamedTuple):
     patched: bool
-    awake: bool
+    mode: str  # What the other threads do; see neighbours.py.
 
 
-STOCK = Side(patched=False, awake=False)
-MODES = {"idle": Side(patched=True, awake=False), "awake": Side(patched=True, awake=True)}
+MODES = ("idle", "awake", "busy")
+STOCK = Side(patched=False, mode="idle")
 
 
 def digest(paths):
@@ -34,8 +34,9 @@ def digest(paths):
 class Runs:
     """The runs in one environment. Each thread that uses it gets a stock and a patched worker."""
 
-    def __init__(self, python, tests, results, watch=False):
-        self.python, self.tests, self.results, self.watch = python, tests, results, watch
+    def __init__(self, python, results, watch=False):
+        self.python, self.results, self.watch = python, results, watch
+        self.harness = digest(WORKER.with_name(f"{name}.py") for name in ("worker", "recorder", "neighbours"))
         self.package = digest(path for pattern in PACKAGE for path in ROOT.glob(pattern))
         self.workers = {}
         self.version = subprocess.check_output(
@@ -43,9 +44,9 @@ class Runs:
         ).strip()
 
     def kept(self, file, side, only=None):
-        """A file's records from an earlier run of the same file, torch and package, or else from a new one."""
-        mode = ("awake" if side.awake else "idle") + ("-watched" if self.watch else "")
-        folder = self.results / self.version / (f"{mode}-{self.package}" if side.patched else "stock")
+        """A file's records from an earlier run of the same file, torch, harness and package, or else from a new one."""
+        package = (self.package + ("-watched" if self.watch else "")) if side.patched else "stock"
+        folder = self.results / self.version / self.harness / f"{side.mode}-{package}"
         finished = folder / f"{file.name}.{digest([file.path])}.{file.one_in}.{file.inductor}.jsonl"
         if not finished.exists():
             partial = finished.with_suffix(".partial")
@@ -62,13 +63,14 @@ class Runs:
         output.parent.mkdir(parents=True, exist_ok=True)
         job = {
             "path": str(file.path),
-            "tests": str(self.tests),
+            "tests": str(file.root),
             "output": str(output),
             "only": only,
+            "names": file.names,
             "one_in": file.one_in,
             "inductor": file.inductor,
             "watch": self.watch and side.patched,
-            "awake": side.awake,
+            "mode": side.mode,
             "seconds": 60 if only is None else 240,
         }
         worker = self._worker(side.patched)
@@ -82,6 +84,7 @@ class Runs:
             variables = {
                 **variables_for(self.python),
                 "TORCHFIX_FX_DISABLE": "0" if patched else "1",
+                "HF_HUB_OFFLINE": "1",
                 "PYTHONHASHSEED": "0",
                 "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
                 "TORCHINDUCTOR_COMPILE_THREADS": "1",

@@ -45,13 +45,26 @@ SLICE = [
     "dynamo/test_recompiles.py",
     "fx/test_lazy_*.py",
 ]
+# Beside a busy thread each test takes longer, so that mode has these unless files are named.
+BUSY = [
+    *(
+        f"dynamo/test_{name}.py"
+        for name in ("functions", "misc", "modules", "higher_order_ops", "ctx_manager", "hooks")
+    ),
+    *(f"dynamo/test_{name}.py" for name in ("autograd_function", "decorators", "dicts", "export")),
+    "export/test_export_nonstrict.py",
+    "test_fx.py",
+    "test_proxy_tensor.py",
+]
 
 
 class File(NamedTuple):
     name: str
     path: Path
-    one_in: int
-    inductor: bool  # Otherwise aot_eager takes its place.
+    root: Path  # What it imports its helpers from.
+    one_in: int = 1
+    inductor: bool = False  # Otherwise aot_eager takes its place.
+    names: str = ""  # A pattern for the names of the tests to run.
 
 
 def fetch(folder):
@@ -78,5 +91,5 @@ def files(tests, patterns, everything):
             name = path.relative_to(root).as_posix()
             one_in = 1 if everything else SAMPLED.get(name, 1)
             inductor = everything or name.startswith("inductor/")
-            found[name] = File(name, path, one_in, inductor)
+            found[name] = File(name, path, tests, one_in, inductor)
     return list(found.values())

@@ -5,10 +5,10 @@ import json
 import os
 import sys
 import tempfile
-import threading
 from pathlib import Path
 
 import dropped_names
+import neighbours
 import pytest
 import sympy.core.random
 import torch
@@ -17,25 +17,6 @@ import torch._inductor.compile_fx
 from recorder import Recorder
 
 PYTEST = ["--noconftest", "--assert=plain", "--tb=no", "-p", "no:cacheprovider", "-p", "no:faulthandler"]
-
-
-def start_neighbour(awake):
-    """An idle thread, which with `awake` first makes a compiled call, as this thread then does."""
-    ready = threading.Event()
-
-    def stay():
-        if awake:
-            compiled(torch.ones(1))
-        ready.set()
-        threading.Event().wait(24 * 3600)
-
-    compiled = torch.compile(lambda x: x + 1, backend="eager")
-    compiled(torch.ones(1))
-    threading.Thread(target=stay, daemon=True).start()
-    if not ready.wait(100):
-        raise TimeoutError("the second thread's compiled call hangs")
-    torch._dynamo.reset()
-    torch._dynamo.utils.counters.clear()
 
 
 def bypass_inductor():
@@ -53,17 +34,20 @@ def run_file(job, scratch):
     for stream in (1, 2):
         os.dup2(os.open(job["output"] + ".log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
     os.chdir(scratch)
-    sys.path[:0] = [os.path.dirname(job["path"]), job["tests"]]
+    sys.path[:0] = [str(Path(job["path"]).parent), job["tests"]]
     if Path(job["path"]).parent.name == "export":
         dropped_names.fill_in_overloads(job["tests"])
     if Path(job["path"]).name in ("test_repros.py", "test_dynamic_shapes.py"):
         dropped_names.fit_guard_hook()
+    if Path(job["tests"]).name == "diffusers":
+        # Its tests assign backend flags, which importing torch's test utilities has forbidden.
+        torch.backends.flags_frozen.__globals__["__allow_nonbracketed_mutation_flag"] = True
     if not job["inductor"]:
         bypass_inductor()
     if job["watch"]:
         sys.modules["torchfix_fx"].watch()
     torch.manual_seed(0)  # A few tests draw, and don't seed.
-    start_neighbour(job["awake"])
+    neighbours.start(job["mode"])
     pytest.main([*PYTEST, "-c", os.devnull, job["path"]], [Recorder(job, recorded(job))])
     sys.stdout.flush()
 

@@ -24,12 +24,14 @@ import torch._dynamo
 from shared_state.scan import BY_NAME, CONTENTS, GLOBAL, sites_in
 from torchfix_fx.check.harness import Task
 from torchfix_fx.editing.functions import code_tree, functions_in
-from torchfix_fx.isolation import forks, threads
+from torchfix_fx.editing.modules import is_forwarded
+from torchfix_fx.isolation import compiling_threads, lock_order
 
 # These two make changes on torch's behalf.
 FOLLOWED = (os.path.join(torch.__path__[0], ""), unittest.mock.__file__, warnings.__file__)
 ON_BEHALF = ("unittest.mock", "torch.utils._config_module", "contextlib")  # Their caller is what matters.
 CONTAINERS = (list, deque, MutableMapping, MutableSet, WeakSet)
+DYNAMOS_LOCKS = {lock_order.DYNAMO, lock_order.TORCH_COMPILE_LOCK}
 _UNKNOWN = object()
 set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
 
@@ -136,7 +138,7 @@ class Tracer:
         self._codes[id(code)] = (code, sites, {each.argval for each in steps if "_GLOBAL" in each.opname})
 
     def _record_uses(self, frame):
-        if not threads.is_compiling_here():
+        if not compiling_threads.is_compiling_here():
             self._run_unlocked.add(id(frame.f_code))
             for state in _state_used(frame):
                 self.used_unlocked.setdefault(state, _place(frame))
@@ -145,12 +147,14 @@ class Tracer:
         is_global = site.owner[0] not in frame.f_locals
         if is_global and site.owner[0] not in globals_used:  # A patch has pointed the name elsewhere.
             return
+        if is_global and is_forwarded(frame.f_globals.get("__name__"), site.owner[0]):
+            return
         state = self._state_written(frame, site, is_global)
-        if state and not any(lock._is_owned() for lock in list(forks._locks)):  # Or a patch takes turns here.
+        if state and not set(lock_order.held_here()) - DYNAMOS_LOCKS:  # Or a patch takes turns here.
             while frame.f_globals.get("__name__") in ON_BEHALF:
                 frame = frame.f_back
                 state = state.partition(" by ")[0] + f" by {frame.f_globals.get('__name__')}"
-            self.writes.add(Write(state, _place(frame), threads.is_compiling_here()))
+            self.writes.add(Write(state, _place(frame), compiling_threads.is_compiling_here()))
 
     def _state_written(self, frame, site, is_global):
         module = frame.f_globals.get("__name__")

@@ -1,4 +1,4 @@
-"""The functions that get stand-ins: which, held where, called inside what, and captured how."""
+"""The functions that get dispatchers: which, held where, called inside what, and captured how."""
 
 import math
 from math import ceil, floor
