@@ -1,7 +1,10 @@
+import contextlib
 import os
+import signal
 import subprocess
 import sys
 import textwrap
+import time
 from pathlib import Path
 
 import pytest
@@ -33,6 +36,57 @@ def python(tmp_path):
         return done
 
     return run
+
+
+@pytest.fixture
+def script(tmp_path):
+    """Writes a file into that same folder."""
+
+    def write(code, name="script.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(textwrap.dedent(code))
+        return name
+
+    return write
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts one of the environment's commands there, in a process group of its own, which is killed afterwards."""
+    started = []
+
+    def run(name, *arguments, stdin=subprocess.DEVNULL, **variables):
+        started.append(
+            subprocess.Popen(
+                [Path(sys.executable).with_name(name), *arguments],
+                cwd=tmp_path,
+                env=environment(**variables),
+                stdin=stdin,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                preexec_fn=os.setpgrp,
+            )
+        )
+        return started[-1]
+
+    yield run
+    for process in started:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate(timeout=60)
+
+
+@pytest.fixture
+def eventually():
+    def wait(condition, seconds=120):
+        deadline = time.monotonic() + seconds
+        while not (result := condition()):
+            assert time.monotonic() < deadline, "it never happened"
+            time.sleep(0.02)
+        return result
+
+    return wait
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import os
 import sys
 
-RUN_REQUEST = "_TORCHFIX_FX_RUN"  # How `torchfix-fx run` speaks to the interpreter that it becomes.
+RUN_REQUEST = "_TORCHFIX_FX_RUN"  # From `torchfix-fx run`: its pid, a space, and JSON.
 _SESSION = "torchfix_fx.recording.session"
 _ALL = ("1", "true", "t", "yes", "y", "on", "all", "*")
 
@@ -14,11 +14,20 @@ def items_of(variable: str) -> "list[str]":
     return [item for item in items if item]
 
 
+def means_yes(item: str) -> bool:
+    return item.lower() in _ALL
+
+
 def switched_off() -> bool:
-    return any(item.lower() in _ALL for item in items_of("TORCHFIX_FX_DISABLE"))
+    return any(map(means_yes, items_of("TORCHFIX_FX_DISABLE")))
+
+
+def is_under_run() -> bool:
+    return RUN_REQUEST in os.environ
 
 
 def start_watching_if_asked() -> None:
-    if (request := os.environ.pop(RUN_REQUEST, None)) is not None:
+    """The program that `run` starts is watched from now. Its children are once they import torch."""
+    if os.environ.get(RUN_REQUEST, "").partition(" ")[0] == str(os.getppid()):
         __import__(_SESSION)
-        sys.modules[_SESSION].start_from_command(request)
+        sys.modules[_SESSION].start_under_run()

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 WATCHING = "watching"  # What a fault is charged to, if it is in the recording and not in one of its patches.
 listeners: list[Callable[..., None]] = []
+# Is told the patch of each stand-in that is called. What it returns is kept until that call ends.
+on_use: Callable[[str], object] | None = None
 
 
 def emit(kind: str, **details: object) -> None:

@@ -27,9 +27,9 @@ _broken = _follows_runs_by_hand = False
 
 def install() -> None:
     """Activate the package once torch is imported. torchfix_fx.pth calls this: never rename it."""
-    if not environment.switched_off() and "torch" not in _watched:
+    if "torch" not in _watched and (environment.is_under_run() or not environment.switched_off()):
         start()
-    environment.start_watching_if_asked()  # Last, so that a fault in it leaves the fixes on.
+        environment.start_watching_if_asked()  # Last, so that a fault in it leaves the fixes on.
 
 
 def start() -> None:

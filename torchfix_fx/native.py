@@ -9,6 +9,7 @@ if TYPE_CHECKING:
 ThreadLocal = _thread._local
 RLock = _thread.RLock
 allocate_lock = _thread.allocate_lock
+start_thread = _thread.start_new_thread
 thread_id = _thread.get_ident
 
 # These guard the package's short bookkeeping. isolation/lock_order.py has the rules for them.

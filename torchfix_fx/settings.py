@@ -9,6 +9,10 @@ _NO = ("0", "false", "f", "no", "n", "off", "none")
 ignored: dict[str, list[str]] = {}  # What made no sense in each variable, when it was last read.
 
 
+def means_no(item: str) -> bool:
+    return item.lower() in _NO
+
+
 def normalise(name: str) -> str:
     return "-".join(name.lower().replace("_", " ").replace("-", " ").split())
 
@@ -16,7 +20,7 @@ def normalise(name: str) -> str:
 def patch_names(variable: str, meanings: Mapping[str, Collection[str]]) -> set[str]:
     """The patches that a comma list names. `meanings` gives the patches that each valid name stands for."""
     spellings = {_letters(name): patches for name, patches in meanings.items()}
-    typed = [item for item in items_of(variable) if item.lower() not in _NO]
+    typed = [item for item in items_of(variable) if not means_no(item)]
     unknown = ignored[variable] = [item for item in typed if _letters(item) not in spellings]
     if unknown:
         warn_once(f"ignoring {', '.join(unknown)} in {variable}. Valid names: {', '.join(meanings)}.")

@@ -65,7 +65,9 @@ class _Import(Block):
 
         is_outermost = not blocks.own(_lock)
         super().begin()
-        self.to_undo.enter_context(_lock.hold(may_pass=lambda: bool(blocked_importers())))
+        self.to_undo.enter_context(
+            _lock.hold(may_pass=lambda: bool(blocked_importers()), patch="import-order")
+        )
         with mutex:
             self._borrow_locks(blocked_importers() if is_outermost else [])
 

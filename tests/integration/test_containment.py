@@ -54,7 +54,8 @@ def test_a_fault_in_watching_turns_no_fix_off(python):
         import torch._dynamo, torchfix_fx
         print(*(each["name"] for each in torchfix_fx.status()["patches"] if each["state"] == "applied"))
     """
-    done = python(code, TORCHFIX_FX_REPORT="~nobody-has-this-name/report.json")
+    fault = "from torchfix_fx.recording import session; session.start_from_environment = lambda: 1 / 0"
+    done = python(f"\n        {fault}{code}", TORCHFIX_FX_REPORT="report.json")
     assert done.stdout == python(code).stdout and "watching failed" in done.stderr
 
 

@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+from pathlib import Path
 
 import pytest
 import torch
@@ -162,11 +163,51 @@ def test_replayed_draws(findings):
     assert who(found)[:2] == ("first", "first") and found["message"].startswith("possible")
 
 
+@pytest.mark.parametrize(("dropout", "alarms"), [(0.0, 0), (0.5, 1)])
+def test_a_replay_is_reported_only_if_the_stream_has_moved(dropout, alarms, python):
+    code = f"""
+def step(between):
+    x = torch.ones(50, requires_grad=True)
+    drop = lambda x: torch.nn.functional.dropout(x, {dropout}) * x
+    y = torch.utils.checkpoint.checkpoint(drop, x, use_reentrant=False)
+    between()
+    y.sum().backward()
+overlap(lambda: step(pause), lambda: step(bool))
+found = torchfix_fx.report()["findings"]
+print(json.dumps([each["other_thread"] for each in found if each["kind"] == "draws-replayed"]))
+"""
+    assert json.loads(python(PREAMBLE + code).stdout) == ["first"] * alarms
+
+
+def test_a_seed_does_not_blame_a_thread_that_only_waits(findings):
+    (found,) = findings(
+        "seed-set", "torch.manual_seed(1), pause()", "torch.manual_seed(2)", "torch.manual_seed(0)"
+    )
+    assert (found["thread"], found["other_thread"]) == ("second", "first")
+
+
+def test_models_that_share_a_decorator_are_told_apart(findings):
+    before = """
+        def decorate(forward):
+            def wrapper(self, x):
+                return forward(self, x)
+            return wrapper
+        class Draft(torch.nn.Module):
+            forward = decorate(lambda self, x: x + 1)
+        class Target(torch.nn.Module):
+            forward = decorate(lambda self, x: x * 2)
+    """
+    work = "[torch.compile(kind(), backend='eager')(X) for kind in (Draft, Target, torch.nn.Tanh)]"
+    subjects = [each["subject"] for each in findings("compile", "pause()", work, before)]
+    assert subjects == ["attend", "Draft", "Target", "Tanh"]
+
+
 def test_one_thread_has_no_race_and_no_extra_compile(python):
     code = """
 torch.manual_seed(0), torch.set_default_dtype(torch.float64), torch.set_default_dtype(torch.float32)
 torch.fx.symbolic_trace(model), torch.export.export(model, (X,), strict=False), warm(X)
 torch.utils.checkpoint.checkpoint(torch.nn.Dropout(), X.clone().requires_grad_(), use_reentrant=False).sum().backward()
+assert not torchfix_fx.report()["overlaps"] and not torchfix_fx.report()["in_flight"]
 print(json.dumps({kind: count for kind, count in torchfix_fx.report()["counts"].items() if count}))
 """
     assert json.loads(python(PREAMBLE + code).stdout) == {"compile": 1, "export": 1, "trace": 1}
@@ -179,3 +220,10 @@ def test_not_watching_changes_nothing(python):
         assert not torchfix_fx.report()["watching"]
         assert not [each for each in torchfix_fx.status()["patches"] if each["name"].startswith("watch-")]
     """)
+
+
+def test_the_patch_of_each_scenario_is_counted(python):
+    program = Path(__file__).with_name("programs") / "watched_scenarios.py"
+    outcomes = [json.loads(line) for line in python(program.read_text(), seconds=900).stdout.splitlines()]
+    assert not [each["log"] for each in outcomes if each["result"] == "fault"]
+    assert sum(each["result"] == "ok" for each in outcomes) >= 25

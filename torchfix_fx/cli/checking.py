@@ -8,6 +8,20 @@ from collections import Counter
 from typing import Any
 
 
+def list_scenarios(scenarios: list[Any], as_json: bool) -> int:
+    rows = [
+        {key: getattr(each, key) for key in ("name", "group", "patch", "limit", "gpu")} for each in scenarios
+    ]
+    if as_json:
+        print(json.dumps({"scenarios": rows}, indent=2))
+        return 0
+    name_width, group_width = (max(len(row[key]) for row in rows) for key in ("name", "group"))
+    for row in rows:
+        about = "a known limit" if row["limit"] else row["patch"] or "works on stock torch too"
+        print(f"{row['name']:{name_width}}  {row['group']:{group_width}}  {about}")
+    return 0
+
+
 def show_scenarios(scenarios: list[Any], as_json: bool) -> int:
     from torchfix_fx.check import runner
 

@@ -14,6 +14,7 @@ from typing import Any
 import torchfix_fx
 from torchfix_fx.settings import normalise
 
+ATTENTION = "needs attention"
 _ASK_ABOUT_HOOK = (
     "import sys; print(any(getattr(f, '__module__', '') == 'torchfix_fx.hook' for f in sys.meta_path))"
 )
@@ -35,12 +36,23 @@ def show_status(as_json: bool, with_edits: bool, strict: bool, diff_of: list[str
     to_diff = None if diff_of is None else _patches_named(diff_of)
     _import_what_patches_wait_for(other_libraries=with_edits or strict or to_diff is not None)
     report = {**torchfix_fx.status(), "hook_fires": hook_fires()}
+    for row in report["patches"]:
+        row["purpose"] = _purpose_of(row["name"])
     if with_edits:
         report.update(edits=status.edits(), effects=status.effects())
     if to_diff is not None:
         report["diffs"] = diffs.of(to_diff)
     print(json.dumps(report, indent=2) if as_json else _text(report))
     return int(strict and bool(_problems(report)))
+
+
+def _purpose_of(name: str) -> str:
+    """The first paragraph of its description."""
+    from torchfix_fx.engine import lifecycle
+
+    with suppress(Exception):  # Then it stands down, and its reason says why.
+        return " ".join((lifecycle.load(lifecycle.patches[name]).__doc__ or "").partition("\n\n")[0].split())
+    return ""
 
 
 def _patches_named(names: list[str]) -> set[str]:
@@ -114,14 +126,20 @@ def _text(report: dict[str, Any]) -> str:
     if "diffs" in report and "edits" not in report:
         return "\n".join([*lines, *map(_diff_text, report["diffs"])])
     width = max(len(row["name"]) for row in rows)
-    for subject in sorted({row["subject"] for row in rows}):
-        lines.append(subject)
-        for row in (row for row in rows if row["subject"] == subject):
-            lines.append(f"  {row['name']:{width}}  {row['state']:11}  {row['reason']}")
+    for heading in sorted(set(map(_heading_of, rows)), key=lambda each: (each != ATTENTION, each)):
+        lines.append(heading)
+        for row in (row for row in rows if _heading_of(row) == heading):
+            reason = "" if row["reason"] == "its probe passed" else f"({row['reason']})"
+            about = " ".join(filter(None, (reason, row["purpose"])))
+            lines.append(f"  {row['name']:{width}}  {row['state']:11}  {about}")
             lines += _changes_by(row["name"], report)
     if own_effects := _changes_by("(package)", report):
         lines += ["the package itself", *own_effects]
     return "\n".join([*lines, *map(_diff_text, report.get("diffs", ()))])
+
+
+def _heading_of(row: dict[str, Any]) -> str:
+    return ATTENTION if row["state"] in ("stood-down", "failed", "not-covered") else row["subject"]
 
 
 def _diff_text(function: dict[str, Any]) -> str:

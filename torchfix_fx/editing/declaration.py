@@ -3,12 +3,23 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple
 
 
 class Range(NamedTuple):
     since: str | None
     until: str | None
+
+
+class Matters(Enum):
+    """When a run shows that it needs a patch. recording/overlaps.py does the counting."""
+
+    ON_OVERLAP = auto()  # Two threads use it at once.
+    WITH_THREADS = (
+        auto()
+    )  # It is used, in a process that has threads. The other party may run none of its code.
+    ONLY_TO_OTHERS = auto()  # It comes with the patches that need it.
 
 
 class Patch(NamedTuple):
@@ -25,6 +36,7 @@ class Patch(NamedTuple):
     fault: Range | None = None  # The releases that have the fault, if the patch doesn't cover them all.
     python: Callable[[], bool] | None = None  # Whether the running Python has the fault, if only some do.
     table: str | None = None  # The module whose `row(name)` gives its code, if it has no file of its own.
+    matters: Matters = Matters.ON_OVERLAP
     package: str = "torchfix_fx.patches"
 
     @property

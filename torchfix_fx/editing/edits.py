@@ -48,6 +48,9 @@ class Edits:
     ) -> None:
         self.rank, self.patch, self.check = rank, patch, check
         self.made: list[Edit] = []
+        # The objects of ours that torch now reaches. Watching counts overlaps there.
+        self.placed: list[object] = []
+        self.relocated_to: list[Any] = []
 
     def relies_on(self, value: object) -> None:
         if type(function := layers(value)[-1]) is FunctionType:
@@ -75,6 +78,7 @@ class Edits:
         """Set an attribute of a module or a class."""
         old = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
+        self.placed.append(value)
 
         def undo() -> None:
             if old is _ABSENT:
@@ -150,6 +154,7 @@ class Edits:
         nested = list(code_tree(rewrite.stock_code(function.__code__)))[1:]
         siblings = functions_in(sys.modules[function.__globals__["__name__"]]) if nested else []
         closures = [sibling for sibling in siblings if rewrite.stock_code(sibling.__code__) in nested]
+        self.placed.append(holder)
         rename = Rename(self.rank, function.__globals__, holder, attributes)
         for each in (function, *closures):
             self._recompile(each, rename)
@@ -163,6 +168,7 @@ class Edits:
     def relocate(self, module: ModuleType, holder: Any, *names: str) -> None:
         """Keep some globals in `holder.values`, for the module's functions and for everyone else."""
         self._recompile_users(module, names, Relocate(self.rank, module.__name__, holder, names))
+        self.relocated_to.append(holder)
         for name in names:
             modules.forward(module, name, holder)
             undo = functools.partial(modules.stop_forwarding, module, name, holder.values)

@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
+from torchfix_fx import events
 from torchfix_fx.editing.functions import layers
 from torchfix_fx.log import warn_once
 
@@ -124,6 +125,7 @@ def with_fallback(patch: str, ours: Callable[..., Any], stock: Callable[..., Any
     """`ours`, or `stock` if that fails. If `stock` can't be repeated, `ours` has to call it last."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        use = events.on_use and events.on_use(patch)
         try:
             try:
                 return ours(*args, **kwargs)
@@ -135,7 +137,8 @@ def with_fallback(patch: str, ours: Callable[..., Any], stock: Callable[..., Any
             note(patch, reason)
             return result
         finally:
-            del args, kwargs  # An exception leads to this frame, and they may lead back to the exception.
+            # An exception leads to this frame, and they may lead back to the exception.
+            del args, kwargs, use
 
     vars(call)["_torchfix_fx_stand_in"] = ours
     return functools.update_wrapper(call, stock, updated=())

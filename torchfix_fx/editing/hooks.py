@@ -43,7 +43,8 @@ AroundHook = Generator[Any, Any, Return | None]
 class HookRun:
     """The context manager that drives a hook around one run of the body. With a `patch`, it contains faults."""
 
-    __slots__ = ("fault", "generator", "is_waiting", "patch", "result", "yielded")
+    __slots__ = ("fault", "generator", "is_waiting", "patch", "result", "work", "yielded")
+    work: object  # Only watching uses it.
 
     def __init__(self, generator: AroundHook, patch: str | None = None) -> None:
         self.generator, self.patch, self.result, self.is_waiting = generator, patch, None, False

@@ -7,7 +7,7 @@ Guarantees: a patch is applied whole or not at all, and never without those that
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -42,6 +42,7 @@ lock = lock_order.engine_lock
 patches: dict[str, Patch] = {}
 states: dict[str, State] = {}
 applied: dict[str, Edits] = {}  # In the order of applying.
+after_applying: list[Callable[[], object]] = []
 _asked_for: set[str] = set()
 _active = _allows_untested = False
 
@@ -51,9 +52,9 @@ def on_import() -> None:
     lock_order.check(lock_order.ENGINE)
     with lock, _surviving_faults():
         if not states:
-            if os.environ.get("TORCHFIX_FX_REPORT", "").strip() and not environment.switched_off():
+            if os.environ.get("TORCHFIX_FX_REPORT") or environment.is_under_run():
                 with faults.Contained(events.WATCHING):
-                    import_module(f"{RECORDING}.session").start_from_setting()
+                    import_module(f"{RECORDING}.session").start_from_environment()
             try:
                 _activate()
             except PatchError as error:
@@ -191,6 +192,8 @@ def _advance() -> None:
             if states[patch.name].name == STOOD_DOWN:
                 _turn_off_dependants()
     hiding.hide_from_dynamo()
+    for action in after_applying:
+        action()
 
 
 def _turn_off_dependants() -> None:

@@ -6,6 +6,7 @@ _NEEDS = ("unseen-by-dynamo", "second-thread")
 WATCHERS = [
     Patch(name, "watchers", after=module, completed_by=_NEEDS, package="torchfix_fx.recording")
     for name, module in (
+        ("watch-overlaps", "torch"),
         ("watch-traces", "torch"),
         ("watch-globals", "torch"),
         ("watch-compiles", "torch._dynamo"),

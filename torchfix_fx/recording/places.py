@@ -10,7 +10,7 @@ from torchfix_fx.isolation import frames
 _NOT_THE_USERS = {"torch", "functorch", "onnxscript", *sys.stdlib_module_names}
 
 
-def _is_users(frame: FrameType) -> bool:
+def is_users(frame: FrameType | frames.Snapshot) -> bool:
     package, torch_folder = frames.package_of(frame), getattr(sys.modules.get("torch"), "__path__", [])
     is_generated = frame.f_code.co_filename.startswith(("<eval", "<frozen", *torch_folder))
     is_ours = package == "torchfix_fx" and not frames.module_of(frame).startswith("torchfix_fx.check")
@@ -18,7 +18,7 @@ def _is_users(frame: FrameType) -> bool:
 
 
 def here() -> str | None:
-    frame = next(filter(_is_users, frames.callers()), None)
+    frame = next(filter(is_users, frames.callers()), None)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else None
 
 

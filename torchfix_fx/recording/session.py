@@ -1,27 +1,23 @@
-"""Starts watching, and writes the results when the process ends, however it does."""
+"""The three ways to start watching: torchfix_fx.watch(), TORCHFIX_FX_REPORT and `torchfix-fx run`."""
 
 from __future__ import annotations
 
-import atexit
 import json
 import logging
 import os
-import signal
-import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
-from typing import NoReturn
+from typing import Any
 
-from torchfix_fx import environment, events, hook
+from torchfix_fx import environment, events, hook, settings
 from torchfix_fx.editing import faults
-from torchfix_fx.isolation import threads
 from torchfix_fx.log import warn_once
-from torchfix_fx.recording import activities, hangs, journal, outputs, summary, timeline
+from torchfix_fx.recording import activities, destinations, hangs, journal, saver, timeline
+from torchfix_fx.recording.destinations import PID, Destination, Unusable
 
-_outputs: list[Callable[[], None]] = []
+SETTING = "TORCHFIX_FX_REPORT"
+_is_under_run = False
 
 
 def start_in_process() -> None:
@@ -31,111 +27,90 @@ def start_in_process() -> None:
         hook.start()
 
 
-def start_from_setting() -> None:
-    """TORCHFIX_FX_REPORT. The engine calls this as it starts."""
-    path = Path(os.environ["TORCHFIX_FX_REPORT"].strip().strip("\"'")).expanduser().absolute()
-    _listen()
-    _at_exit(lambda: _write(_file_of_this_process(path), journal.report()))
+def start_from_environment() -> None:
+    """The engine calls this as it starts."""
+    if environment.is_under_run():
+        start_under_run()
+    text = os.environ.get(SETTING, "").strip().strip("\"'")
+    if text and not settings.means_no(text) and not environment.switched_off():
+        _listen()
+        try:
+            saver.add(_ReportFiles(text).write)
+        except Unusable as reason:
+            warn_once(f"{SETTING}={text}: {reason}. The fixes are on, and no report will be written.")
+        hangs.describe_on_sigusr1()
 
 
-def start_from_command(request: str) -> None:
-    """`torchfix-fx run`. The hook calls this as Python starts."""
-    options, pid = json.loads(request), os.getpid()
-
-    def finish() -> None:
-        if os.getpid() != pid:  # A forked child.
-            return
-        report = journal.report()
-        if options["json"]:
-            _write(Path(options["json"]), report)
-        if options["trace"]:
-            _write(Path(options["trace"]), timeline.timeline())
-        _show(summary.summary(report))
-
-    if options["trace"]:
+def start_under_run() -> None:
+    """In the program that `run` has started, as Python starts. In its children, once they have imported torch."""
+    global _is_under_run
+    request = json.loads(os.environ[environment.RUN_REQUEST].partition(" ")[2])
+    if _is_under_run or not os.path.isdir(request["folder"]):  # This process may have outlived the run.
+        return
+    _is_under_run = True
+    if request["trace"]:
         journal.kept = timeline.KEPT
-    # The summary has them. They still reach the program's own handlers.
     logging.getLogger("torchfix_fx").addHandler(_OwnWarnings())
     _listen()
-    _at_exit(finish)
-    if options["stall"]:
-        arguments = (options["stall"], _show)
-        threading.Thread(
-            target=hangs.watch_for_stalls, args=arguments, name="torchfix-fx stalls", daemon=True
-        ).start()
-    hook.start()
-
-
-class _OwnWarnings(logging.Handler):
-    """Prints the package's warnings as Python would with no handler, but not the findings."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if not hasattr(record, "finding") and not logging.root.handlers:
-            _show(record.getMessage())
+    saver.add(_FilesForRun(Path(request["folder"]), request["trace"]).write)
+    hangs.describe_on_sigusr1()
+    if request["stall"]:
+        hangs.describe_stalls(request["stall"])
 
 
 def _listen() -> None:
     if journal.began is None:
-        journal.began, journal.fixes_on = time.time(), not environment.switched_off()
+        journal.began = time.time()
         events.listeners.append(faults.with_fallback(events.WATCHING, activities.hear, faults.nothing))
 
 
-def _file_of_this_process(path: Path) -> Path:
-    if "{pid}" in path.name:
-        return path.with_name(path.name.replace("{pid}", str(os.getpid())))
-    if path.is_dir():
-        return path / f"torchfix-fx.{os.getpid()}.json"
-    return path.with_name(f"{path.stem}.{os.getpid()}{path.suffix}")
+class _OwnWarnings(logging.Handler):
+    """Prints the package's warnings as Python would with no handler. The findings are left to the summary."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not hasattr(record, "finding") and not logging.root.handlers:
+            hangs.show(record.getMessage())
 
 
-def _write(path: Path, content: object) -> None:
-    try:
-        if outputs.may_overwrite(path):
-            path.write_text(json.dumps(content, indent=1))
-        else:
-            warn_once(f"did not write the report, because {path} now holds something else.")
-    except OSError as error:
-        warn_once(f"could not write the report: {error}")
+class _ReportFiles:
+    """TORCHFIX_FX_REPORT names a file for each process, forked ones too."""
+
+    def __init__(self, text: str) -> None:
+        if text == "-" or environment.means_yes(text):
+            raise Unusable("it takes a file or a folder")
+        path = destinations.path_of(text)
+        if text.endswith(os.sep) or os.path.isdir(path):
+            path /= f"torchfix-fx.{PID}.json"
+        self.pattern = path if PID in path.name else destinations.with_tag(path, PID)
+        self.by_pid = {os.getpid(): Destination(destinations.for_process(self.pattern, os.getpid()))}
+
+    def write(self, report: dict[str, Any], is_ending: bool) -> None:
+        pid = report["pid"]
+        try:
+            if pid not in self.by_pid:
+                self.by_pid = {pid: Destination(destinations.for_process(self.pattern, pid))}
+            self.by_pid[pid].write(report)
+        except (OSError, Unusable) as error:
+            warn_once(f"{SETTING}: did not write the report: {error}")
 
 
-def _show(text: str) -> None:
-    with suppress(OSError):  # The program may have closed its streams.
-        os.write(2, f"{text}\n".encode(errors="backslashreplace"))
+class _FilesForRun:
+    """What a process leaves for `run` to gather. gathering.py reads it."""
 
+    TIMELINE_SHARE = 0.02  # Of the time. A timeline can be long.
 
-def _at_exit(output: Callable[[], None]) -> None:
-    if not _outputs:
-        atexit.register(_finish)
-        stock_exit = os._exit
+    def __init__(self, folder: Path, with_timeline: bool) -> None:
+        self.folder, self.with_timeline, self.timeline_due = folder, with_timeline, 0.0
 
-        def exit_now(status: int) -> NoReturn:
-            try:
-                _finish()
-            finally:
-                stock_exit(status)
+    def write(self, report: dict[str, Any], is_ending: bool) -> None:
+        name, began = f"{report['pid']}-{report['began']}", time.monotonic()  # A pid may serve twice.
+        self._replace(f"{name}.report", report)
+        if self.with_timeline and (is_ending or began >= self.timeline_due):
+            self._replace(f"{name}.timeline", journal.findings(timeline.KEPT))
+            self.timeline_due = began + (time.monotonic() - began) / self.TIMELINE_SHARE
 
-        os._exit = exit_now
-        _take_signals()
-    _outputs.append(output)
-
-
-def _finish() -> None:
-    while _outputs:
-        with faults.Contained(events.WATCHING):
-            _outputs.pop()()
-
-
-def _take_signals() -> None:
-    """Only those that would end the process. A handler that the program sets later replaces ours."""
-
-    def terminate(number: int, frame: FrameType | None) -> None:
-        _finish()
-        signal.signal(number, signal.SIG_DFL)
-        os.kill(os.getpid(), number)
-
-    def dump(number: int, frame: FrameType | None) -> None:
-        _show(hangs.describe("SIGUSR1"))
-
-    for number, handler in ((signal.SIGTERM, terminate), (signal.SIGUSR1, dump)):
-        if threads.on_main_thread() and signal.getsignal(number) == signal.SIG_DFL:
-            signal.signal(number, handler)
+    def _replace(self, name: str, content: object) -> None:
+        draft = self.folder / f"{name}.draft"
+        with suppress(FileNotFoundError):  # The run has ended.
+            draft.write_text(json.dumps(content))
+            draft.replace(self.folder / name)

@@ -1,26 +1,49 @@
-"""Writes the findings as Chrome trace events, which Perfetto opens."""
+"""Lays findings out as Chrome trace events, which Perfetto opens: a group for each process, a row for each thread."""
 
 from __future__ import annotations
 
-import os
+from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Any
 
-from torchfix_fx.recording import journal
+from torchfix_fx.recording import process
 
 KEPT = 5000  # Of the first, and of the latest, of each kind.
+Json = dict[str, Any]
 
 
-def timeline() -> dict[str, Any]:
+def timeline(began: float, processes: Iterable[tuple[Json, list[Json]]]) -> Json:
+    """Each process comes as its report and its findings."""
+    arrows = count(1)
+    events = [event for report, found in processes for event in _events_of(report, found, began, arrows)]
+    return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def _events_of(report: Json, findings: list[Json], began: float, arrows: Iterator[int]) -> Iterator[Json]:
+    pid, findings = report["pid"], sorted(findings, key=lambda each: each["at"])
     rows: dict[tuple[int, str], int] = {}  # A thread's id may serve again after it has ended.
-    events = []
-    for found in sorted(journal.findings(KEPT), key=lambda each: each.at):
-        row = rows.setdefault((found.thread_id, found.thread), len(rows) + 1)
-        details = journal.as_json(found)
-        shape = {"ph": "X", "dur": found.seconds * 1e6} if found.seconds else {"ph": "i", "s": "t"}
-        when = {"ts": (found.at - (journal.began or 0)) * 1e6, "pid": os.getpid(), "tid": row}
-        events.append({"name": found.kind, "cat": details["group"], **shape, **when, "args": details})
-    names = [
-        {"name": "thread_name", "ph": "M", "pid": os.getpid(), "tid": row, "args": {"name": name}}
-        for (_, name), row in rows.items()
-    ]
-    return {"traceEvents": [*names, *events], "displayTimeUnit": "ms"}
+
+    def place(thread_id: int, thread: str, at: float) -> Json:
+        return {
+            "pid": pid,
+            "tid": rows.setdefault((thread_id, thread), len(rows) + 1),
+            "ts": (at - began) * 1e6,
+        }
+
+    for found in findings:
+        start = place(found["thread_id"], found["thread"], found["at"])
+        shape = {"ph": "X", "dur": found["seconds"] * 1e6} if found["seconds"] else {"ph": "i", "s": "t"}
+        yield {"name": found["kind"], "cat": found["group"], **shape, **start, "args": found}
+        if found["seconds"] and found["subject"]:
+            yield {"name": found["subject"], "cat": "subject", **shape, **start, "args": {}}
+        if found["other_thread_id"]:
+            # Both ends bind to the slice that is open then, so they lie just inside the wait.
+            arrow = {"name": "waits for", "cat": "waits-for", "id": next(arrows), "args": {}}
+            holder = place(found["other_thread_id"], found["other_thread"], found["at"])
+            yield {**arrow, "ph": "s", **start, "ts": start["ts"] + 1}
+            yield {**arrow, "ph": "f", "bp": "e", **holder, "ts": start["ts"] + 2}
+    for (_, name), row in rows.items():
+        yield {"name": "thread_name", "ph": "M", "pid": pid, "tid": row, "args": {"name": name}}
+    if rows:
+        name = process.label(pid, report["rank"])
+        yield {"name": "process_name", "ph": "M", "pid": pid, "tid": 0, "args": {"name": name}}

@@ -85,7 +85,7 @@ def _watch_compiles(edits: Edits, convert: Any) -> None:
 
     @edits.surround(convert.ConvertFrameAssert.__call__)
     def watch_compile(self: Any, frame: Frame) -> AroundHook:
-        code, work = frame.f_code, Compile(frame.f_code, self._one_graph)
+        code, work = frame.f_code, Compile(frame.f_code, calls.name_of_frame(frame), self._one_graph)
         failures_before, is_nested = len(guard_failures.get(code, ())), activities.own("export") is not None
         with activities.doing(work, is_finding=False):
             result = yield
@@ -123,7 +123,7 @@ def _watch_limit(edits: Edits, convert: Any) -> None:
         exceeded, limit = stock_exceeds(*args)
         if exceeded and isinstance(work := activities.own("compile"), Compile) and not work.fullgraph:
             message = f"hit {limit} in {work.name}, and new shapes now run uncompiled"
-            journal.add(journal.finding("recompile-limit", message, work.place))
+            journal.add(journal.finding("recompile-limit", message, work.place, subject=work.name))
         return exceeded, limit
 
 

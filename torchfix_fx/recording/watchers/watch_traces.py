@@ -40,7 +40,8 @@ def _watch_trace(root: object) -> AroundHook:
     global last_trace
     outer = activities.own(*WORK)
     if outer is None:
-        trace = Activity("trace", f"tracing {calls.name_of(root)}", places.here())
+        name = calls.name_of(root)
+        trace = Activity("trace", f"tracing {name}", places.here(), name=name)
     else:
         trace = Activity("trace", f"tracing, as part of {outer.description}", outer.place)
     last_trace = trace
@@ -62,7 +63,8 @@ def _watch_trace(root: object) -> AroundHook:
 
 def _watch_export(mod: Any) -> AroundHook:
     modules = set(map(id, mod.modules())) if isinstance(mod, torch.nn.Module) else set()
-    export = Activity("export", f"exporting {calls.name_of(mod)}", places.here(), modules)
+    name = calls.name_of(mod)
+    export = Activity("export", f"exporting {name}", places.here(), modules, name)
     with activities.doing(export, is_finding=not activities.own(*WORK)):
         yield
 

@@ -1,0 +1,76 @@
+"""Each process of a deployment reports. The servers listen on loopback."""
+
+import json
+import re
+
+import pytest
+
+RANK = """
+    import torch, torch.distributed as distributed
+    distributed.init_process_group("gloo")
+    for _ in range(distributed.get_rank() + 1):
+        torch.fx.symbolic_trace(lambda x: x)
+    distributed.barrier()
+    distributed.destroy_process_group()
+"""
+TORCHRUN = ["torchrun", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+TORCHRUN += ["--local-addr=127.0.0.1"]
+APP = """
+    import os, torch
+    def work(worker=None):
+        torch.fx.symbolic_trace(lambda x: x)
+        open(f"ready.{os.getpid()}", "w").close()
+    post_worker_init = work
+    def wsgi(request, respond):
+        pass
+    async def asgi(scope, receive, send):
+        await receive()
+        work()
+        await send({"type": "lifespan.startup.complete"})
+        await receive()
+        await send({"type": "lifespan.shutdown.complete"})
+"""
+SERVERS = {
+    "uvicorn": "app:asgi --host 127.0.0.1 --port 0 --workers 2 --timeout-worker-healthcheck 90",
+    "gunicorn": "app:wsgi --bind 127.0.0.1:0 --workers 2 --preload --config app.py",
+}
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def test_torchrun_under_run(script, command, tmp_path):
+    outputs = ["--json", "r.{pid}.json", "--trace", "trace.json"]
+    text = command("run", *outputs, *TORCHRUN, script(RANK), GLOO_SOCKET_IFNAME="lo").stderr
+    assert re.findall(r"process \d+, rank (\d): (\d) trace", text) == [("0", "1"), ("1", "2")]
+    reports = map(read, tmp_path.glob("r.*.json"))
+    assert {each["rank"]: each["counts"]["trace"] for each in reports} == {None: 0, 0: 1, 1: 2}
+    events = read(tmp_path / "trace.json")["traceEvents"]
+    groups = {each["pid"]: each["args"]["name"][-6:] for each in events if each["name"] == "process_name"}
+    traces = sorted(groups[each["pid"]] for each in events if each["name"] == "trace")
+    assert traces == ["rank 0", "rank 1", "rank 1"]
+
+
+def test_run_under_torchrun(script, start, tmp_path):
+    arguments = ["-m", "--", "torchfix_fx", "run", "--json", "r.json", script(RANK)]
+    launcher = start(*TORCHRUN, *arguments, GLOO_SOCKET_IFNAME="lo")
+    errors = launcher.communicate(timeout=200)[1]
+    assert launcher.returncode == 0, errors
+    assert [read(tmp_path / name)["counts"]["trace"] for name in ("r.json", "r.rank1.json")] == [1, 2]
+
+
+@pytest.mark.parametrize("server", SERVERS)
+def test_a_servers_workers(server, script, start, eventually, tmp_path):
+    pytest.importorskip(server)
+    script(APP, "app.py")
+    arguments = ["run", "--json", "all.json", server, *SERVERS[server].split()]
+    process = start("torchfix-fx", *arguments, TORCHFIX_FX_REPORT="own.json", HOME=str(tmp_path))
+    eventually(lambda: len(list(tmp_path.glob("ready.*"))) == 2)
+    workers = {int(path.suffix[1:]) for path in tmp_path.glob("ready.*")}
+    process.terminate()
+    text = process.communicate(timeout=100)[1]
+    assert {each["pid"] for each in read(tmp_path / "all.json")["findings"]} == workers
+    for pid in workers:
+        assert f"process {pid}: 1 trace" in text
+        assert read(tmp_path / f"own.{pid}.json")["counts"]["trace"] == 1

@@ -1,0 +1,65 @@
+"""Reads what the processes of a run have saved, and makes one report of it."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from torchfix_fx.recording import journal
+from torchfix_fx.recording.kinds import KINDS
+
+Report = dict[str, Any]
+
+
+class Gatherer:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.reports = folder, dict[str, Report]()
+
+    def collect(self) -> list[Report]:
+        """The reports that have changed. Each file is taken away, so the next one under its name is news."""
+        news, taken = [], self.folder / "taken"
+        for path in list(self.folder.glob("*.report")):
+            report = self.reports[path.stem] = json.loads(path.replace(taken).read_bytes())
+            news.append(report)
+        return news
+
+    def timeline_of(self, report: Report) -> list[dict[str, Any]]:
+        """A process that was killed has its last findings only in its report."""
+        path = self.folder / f"{report['pid']}-{report['began']}.timeline"
+        saved = [journal.Finding(*each) for each in json.loads(path.read_bytes())] if path.exists() else []
+        found = [*map(journal.as_json, saved), *report["in_flight"], *report["findings"]]
+        return list({(each["kind"], each["thread_id"], each["at"]): each for each in found}.values())
+
+
+def merged(program: Report, reports: list[Report]) -> Report:
+    """`program` gives the facts of the run itself. Each finding gets the pid and the rank of its process."""
+    reports = sorted(reports, key=lambda each: (-1 if each["rank"] is None else each["rank"], each["began"]))
+    with_torch = [each for each in reports if each["watchers"]] or reports or [program]
+
+    def total(key: str) -> dict[str, Any]:
+        sums = Counter[str]()
+        for report in reports:
+            sums.update(report[key])
+        return {**program[key], **sums}
+
+    def union(key: str) -> list[str]:
+        return list(dict.fromkeys(name for report in reports for name in report[key]))
+
+    def findings(key: str) -> list[dict[str, Any]]:
+        found = [{**each, "pid": its["pid"], "rank": its["rank"]} for its in reports for each in its[key]]
+        return sorted(found, key=lambda each: (list(KINDS).index(each["kind"]), each["at"]))
+
+    return {
+        **program,
+        "fixes_on": all(each["fixes_on"] for each in with_torch),
+        "failed_patches": {name: why for each in reports for name, why in each["failed_patches"].items()},
+        **{key: union(key) for key in ("watchers", "patches_off")},
+        **{key: total(key) for key in ("counts", "seconds", "overlaps")},
+        **{key: findings(key) for key in ("findings", "in_flight")},
+        "processes": [
+            {key: each[key] for key in ("pid", "rank", "began", "fixes_on", "watchers", "counts")}
+            for each in reports
+        ],
+    }

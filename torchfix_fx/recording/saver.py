@@ -1,0 +1,107 @@
+"""Keeps this process's report on disk as the program runs, so that it survives any end.
+
+All writing is done on one thread, which `threading` doesn't list. So none happens inside a trace or a compiled call.
+
+Guarantees: a change is on disk within about TICK_SECONDS. A thread that asks for `now` waits for that, up to a limit.
+Locks: it takes the mutex to read the journal, so a thread that holds the mutex doesn't wait.
+"""
+
+from __future__ import annotations
+
+import atexit
+import os
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from torchfix_fx import events
+from torchfix_fx.editing import faults
+from torchfix_fx.isolation import forks
+from torchfix_fx.native import allocate_lock, mutex, start_thread, thread_id
+from torchfix_fx.recording import journal
+
+TICK_SECONDS = 0.25
+WAIT_SECONDS, WAIT_AT_EXIT_SECONDS = 1.0, 30.0
+# Each saves a report. It is told whether the process is ending.
+_outputs: list[Callable[[dict[str, Any], bool], None]] = []
+
+
+class _Saver:
+    def __init__(self) -> None:
+        self.bell, self.waiters = allocate_lock(), deque[Any]()
+        self.is_ending = self.is_behind = False
+        self.saved: object = None
+        self.thread = start_thread(self._run, ())
+
+    def save_and_wait(self, seconds: float) -> None:
+        if mutex._is_owned() or thread_id() == self.thread:
+            return
+        done = allocate_lock()
+        done.acquire()
+        self.waiters.append(done)
+        try:  # noqa: SIM105  A warm call may come here, and suppress() would add frames for Dynamo to look at.
+            self.bell.release()
+        except RuntimeError:
+            pass
+        # A slow disk holds up one thread, once.
+        self.is_behind = not faults.for_the_program(done.acquire, timeout=seconds)
+
+    def _run(self) -> None:
+        while True:
+            self.bell.acquire(timeout=TICK_SECONDS)
+            waiters = [self.waiters.popleft() for _ in range(len(self.waiters))]
+            with faults.Contained(events.WATCHING):
+                self._save()
+            for waiter in waiters:
+                waiter.release()
+
+    def _save(self) -> None:
+        # The second shows in the length of work that is in flight.
+        state = (journal.state(), self.is_ending, journal.has_unfinished() and int(time.time()))
+        if state != self.saved:
+            self.saved, report = state, journal.report()
+            for output in _outputs:
+                with faults.Contained(events.WATCHING):
+                    output(report, state[1])
+
+
+_saver: _Saver | None = None
+
+
+def now() -> None:
+    if _saver is not None and not _saver.is_behind:
+        _saver.save_and_wait(WAIT_SECONDS)
+
+
+def add(output: Callable[[dict[str, Any], bool], None]) -> None:
+    _outputs.append(output)
+    if _saver is None:
+        _start()
+        forks.after_fork.append(_start)
+        journal.on_news.append(now)
+        atexit.register(_finish)
+        _finish_before_os_exit()
+
+
+def _start() -> None:
+    global _saver
+    _saver = _Saver()
+
+
+def _finish() -> None:
+    if _saver is not None:
+        _saver.is_ending = True
+        _saver.save_and_wait(WAIT_AT_EXIT_SECONDS)
+
+
+def _finish_before_os_exit() -> None:
+    stock_exit = os._exit
+
+    def exit_now(status: int) -> NoReturn:
+        try:
+            _finish()
+        finally:
+            stock_exit(status)
+
+    os._exit = exit_now
