@@ -26,7 +26,20 @@ def test_status(command):
 def test_status_as_text(command):
     text = command("status").stdout
     assert ": active (" in text.splitlines()[0] and "\nexport\n  export-compile-lock " in text
-    assert ("not-covered" in text) == (not torch.__version__.startswith("2.11."))
+    assert "Makes threads that need the same compile share it." in text and "its probe passed" not in text
+    if not torch.__version__.startswith("2.11."):
+        assert text.index("\nneeds attention\n") < text.index("not-covered") < text.index("\nautograd\n")
+
+
+def test_every_patch_says_what_it_is_for(command):
+    assert all(each["purpose"] for each in json.loads(command("status", "--json").stdout)["patches"])
+
+
+def test_check_lists_the_scenarios_of_a_patch_and_runs_none(command):
+    rows = json.loads(command("check", "--list", "--json", "compile-once").stdout)["scenarios"]
+    assert {each["patch"] for each in rows} == {"compile-once"} and "verdict" not in rows[0]
+    lines = command("check", "--list", "compile-once").stdout.splitlines()
+    assert [line.split()[0] for line in lines] == [each["name"] for each in rows]
 
 
 def test_strict_status_fails_when_off_or_stood_down(command):

@@ -63,9 +63,8 @@ def finding(kind: str, message: str, place: str | None, at: float | None = None,
 
 
 def current_test() -> str | None:
-    return (
-        os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] or None
-    )  # It ends in a phase, as "(call)".
+    # The variable ends in a phase, such as "(call)".
+    return os.environ.get("PYTEST_CURRENT_TEST", "").rpartition(" ")[0] or None
 
 
 def announce() -> None:

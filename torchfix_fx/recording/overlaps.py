@@ -6,18 +6,19 @@ thread's use of a patch that is held, counted once for each hold.
 
 Guarantees: a hold ends when it is freed, so neither an interrupt nor the end of a thread can leave one behind.
 Not handled: an overlap need not have gone wrong on stock torch. The counts err towards keeping a patch.
-Locks: the mutex, for a count.
+Locks: none, so that counting never makes one thread wait for another.
 """
 
 from __future__ import annotations
 
+import itertools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from torchfix_fx.editing.declaration import Matters
 from torchfix_fx.isolation import forks
-from torchfix_fx.native import ThreadLocal, mutex
+from torchfix_fx.native import ThreadLocal
 
 
 class Hold:
@@ -41,7 +42,8 @@ when_it_matters: dict[str, Matters] = {}  # For each applied patch.
 on_first_overlap: list[Callable[[], object]] = []
 _counts: dict[str, int] = {}
 _used: set[str] = set()
-_holds: dict[str, dict[tuple[_Thread, object], weakref.ref[Hold]]] = {}
+_counters: dict[str, Iterator[int]] = {}
+_holds: dict[str, dict[weakref.ref[Hold], _Thread]] = {}
 _current, _has_threads = _Current(), False
 
 
@@ -50,10 +52,10 @@ def meet(patch: str) -> None:
     if not (holds := _holds.get(patch)):
         return
     me, others = _current.thread, list[object]()
-    for key, reference in holds.copy().items():
+    for reference, holder in holds.copy().items():
         if reference() is None:
-            _drop(holds, key, reference)
-        elif key[0] is not me:
+            holds.pop(reference, None)
+        elif holder is not me:
             others.append(reference)
     if others and others != (before := me.met.get(patch, [])):
         me.met[patch] = others
@@ -61,16 +63,9 @@ def meet(patch: str) -> None:
             _count(patch)
 
 
-def _drop(holds: dict, key: object, reference: object) -> None:
-    with mutex:
-        if holds.get(key) is reference:
-            del holds[key]
-
-
-def take(patch: str, hold: Hold, reason: object = None) -> Hold:
-    """This thread holds the patch for as long as `hold` lives."""
-    with mutex:
-        _holds.setdefault(patch, {})[_current.thread, reason] = weakref.ref(hold)
+def take(patch: str, hold: Hold) -> Hold:
+    """This thread holds the patch for as long as `hold` lives. A call of `meet` has to follow, to clear up."""
+    _holds.setdefault(patch, {})[weakref.ref(hold)] = _current.thread
     return hold
 
 
@@ -93,8 +88,7 @@ def use(patch: str) -> Hold | None:
 
 
 def _count(patch: str) -> None:
-    with mutex:
-        count = _counts[patch] = _counts.get(patch, 0) + 1
+    count = _counts[patch] = next(_counters.setdefault(patch, itertools.count(1)))
     if count == 1:
         _announce()
 
@@ -116,7 +110,7 @@ def counts() -> dict[str, int]:
 
 def _forget_the_parent() -> None:
     """What has been used stays: `fork-child` has run by now."""
-    for record in (_counts, _holds):
+    for record in (_counts, _counters, _holds):
         record.clear()
 
 

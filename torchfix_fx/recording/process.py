@@ -20,12 +20,10 @@ def rank() -> int | None:
     with suppress(AttributeError, ValueError, RuntimeError):  # No group, or a build without any.
         if hook.is_imported(DISTRIBUTED) and sys.modules[DISTRIBUTED].is_initialized():
             _rank_in_group = sys.modules[DISTRIBUTED].get_rank()
+    if _rank_in_group is not None:
+        return _rank_in_group
     given = (os.environ.get(variable, "") for variable in RANK_VARIABLES)
-    return (
-        next((int(text) for text in given if text.isdecimal()), None)
-        if _rank_in_group is None
-        else _rank_in_group
-    )
+    return next((int(text) for text in given if text.isdecimal()), None)
 
 
 def label(pid: int, rank: int | None) -> str:

@@ -120,9 +120,8 @@ def _patches_that_mattered(report: Json) -> list[str]:
     lines += [f"{len(off)} patches were off, and so not counted"] if len(off) > SHOWN else []
     if "watch-overlaps" not in report["watchers"]:
         return lines
-    named = ",".join(
-        patch for patch in overlaps if not patch.startswith("guard:")
-    )  # A guard stays on anyway.
+    # A guard stays on anyway.
+    named = ",".join(patch for patch in overlaps if not patch.startswith("guard:"))
     return [
         *lines,
         f"patches that mattered, with their overlaps: {counted}" if overlaps else "no patch mattered",

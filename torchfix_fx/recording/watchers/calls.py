@@ -52,9 +52,8 @@ def name_of_frame(frame: Frame) -> str:
     """Models share the code of their decorators and base classes, so code alone doesn't tell them apart."""
     code, variables = frame.f_code, frame.f_locals
     name, first = places.name_of(code), variables.get(code.co_varnames[0]) if code.co_varnames else None
-    first = (
-        first[0] if type(first) is tuple and first else first
-    )  # A decorator's wrapper may take only *args.
+    # A decorator's wrapper may take only *args.
+    first = first[0] if type(first) is tuple and first else first
     if model := _model_class(variables.get("self")):
         return model if name.endswith(f"<locals>.{code.co_name}") else f"{model}.{code.co_name}"
     if code.co_filename.startswith(tuple(torch.__path__)) and (model := _model_class(variables.get("fn"))):

@@ -95,7 +95,7 @@ def _follow_values(edits: Edits, patch: str, kind: Any) -> None:
             _use(patch)
         elif value is not idle.get(name):
             changed.add(key)
-            state[f"{name} hold"], quiet_reads = overlaps.take(patch, overlaps.Hold(), name), 0
+            state[f"{name} hold"], quiet_reads = overlaps.take(patch, overlaps.Hold()), 0
             if kind.__getattribute__ is not read:
                 kind.__getattribute__ = read
         stock_write(values, name, value)
