@@ -88,7 +88,7 @@ PATCHES = [
     Patch("backward-once", "autograd", after=AOT, requires=[OWN_BACKWARD, SECOND_THREAD, HELPERS],
           completed_by=UNSEEN),
     Patch("export-state", "export", after=EXPORT, requires=[OWN_BACKWARD], completed_by=UNSEEN),
-    Patch("buffer-hooks", "export", after=EXPORT, completed_by=UNSEEN),
+    Patch("buffer-hooks", "export", after=EXPORT, completed_by=UNSEEN, matters=WITH_THREADS),
     Patch("export-builtins", "export", after="torch._export.non_strict_utils", since="2.8",
           requires=["dynamo-sees-originals", HELPERS], completed_by=UNSEEN),
     Patch("export-load", "export", after=SERDE, table=GLOBALS, completed_by=UNSEEN),

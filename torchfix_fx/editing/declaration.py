@@ -16,9 +16,8 @@ class Matters(Enum):
     """When a run shows that it needs a patch. recording/overlaps.py does the counting."""
 
     ON_OVERLAP = auto()  # Two threads use it at once.
-    WITH_THREADS = (
-        auto()
-    )  # It is used, in a process that has threads. The other party may run none of its code.
+    # It is used, in a process that has threads. The other party may run none of its code.
+    WITH_THREADS = auto()
     ONLY_TO_OTHERS = auto()  # It comes with the patches that need it.
 
 
