@@ -17,6 +17,15 @@ SECOND_THREAD = "second-thread"  # For staying dormant while one thread works al
 HELPERS = "helpers"  # For a block, or the hold of a lock, that has to reach the threads it starts.
 UNSEEN = ("unseen-by-dynamo",)  # For any change that compiled code could reach.
 DISPATCHERS = (*UNSEEN, "dynamo-sees-originals")  # For overriding functions.
+# A compile in the background overlaps whatever the program does.
+BESIDE_A_COMPILE = (
+    "fx-tracing-flag", "fx-hooks", "fx-constant-names", "graph-code", "make-fx-state", "node-metadata",
+    "dispatch-state", "dispatch-cache", "operator-lookup", "graph-module-state", "config-patch", "config-from-main",
+    "compiling-flags", "call-flags", "skip-rules", "compile-metrics", "export-compile-lock", "fullgraph-count",
+    "compile-once", "safe-reset", "global-settings", "inductor-lowering", "aot-switches", "external-objects",
+    "operator-kernels", "import-order", "fork-child", "switch-interval", "source-parsing", "frame-evaluator",
+    "fake-device-guard", "unseeded-streams", "own-streams", "python-rewinds",
+)  # fmt: skip
 SUPPORT, WITH_THREADS = Matters.ONLY_TO_OTHERS, Matters.WITH_THREADS
 
 # fmt: off
@@ -28,6 +37,17 @@ PATCHES = [
     Patch("mock-patch", "threads", after="unittest.mock", matters=WITH_THREADS),
     Patch("second-thread", "dynamo", after=DYNAMO, completed_by=UNSEEN, matters=SUPPORT),
     Patch("dynamo-sees-originals", "dynamo", after=DYNAMO, completed_by=UNSEEN, matters=SUPPORT),
+    Patch("python-rewinds", "dynamo", after=DYNAMO, opt_in=True, completed_by=UNSEEN, matters=SUPPORT),
+    Patch("checked-compiles", "dynamo", after=DYNAMO, since="2.7", opt_in=True, completed_by=UNSEEN, matters=SUPPORT),
+    # It comes early so that its hooks run before any other waits for a lock.
+    Patch("background-worker", "background", after=DYNAMO, since="2.7", opt_in=True,
+          requires=[SECOND_THREAD, "checked-compiles"], completed_by=[*BESIDE_A_COMPILE, "background-flex"],
+          matters=WITH_THREADS),
+    Patch("background-flex", "background", after="torch.nn.attention.flex_attention", since="2.7", opt_in=True,
+          requires=["background-worker"], matters=SUPPORT),
+    Patch("background-compile", "background", after=DYNAMO, since="2.7", opt_in=True, requires=["background-worker"]),
+    Patch("steady-compiles", "dynamo", after=DYNAMO, since="2.7", opt_in=True, requires=["checked-compiles"],
+          completed_by=["fullgraph-count"], matters=WITH_THREADS),
     Patch("autograd-thread", "autograd", after="torch", completed_by=UNSEEN),
     Patch("fx-tracing-flag", "fx", after="torch", until="2.14", table=GLOBALS,
           requires=[OWN_BACKWARD], completed_by=UNSEEN),
@@ -69,8 +89,8 @@ PATCHES = [
     Patch("streams-in-inductor", "streams", after="torch._inductor.inductor_prims", since="2.12", opt_in=True,
           requires=["own-streams"], matters=SUPPORT),
     Patch("thread-streams", "streams", after="torch", opt_in=True, requires=["own-streams"], matters=WITH_THREADS),
-    Patch("random-streams", "dynamo", after=DYNAMO, opt_in=True, requires=["unseeded-streams", "own-streams"],
-          completed_by=UNSEEN, matters=WITH_THREADS),
+    Patch("random-streams", "dynamo", after=DYNAMO, opt_in=True,
+          requires=["unseeded-streams", "own-streams", "python-rewinds"], completed_by=UNSEEN, matters=WITH_THREADS),
     Patch("fullgraph-count", "dynamo", after=DYNAMO, since="2.11", until="2.15",
           requires=[SECOND_THREAD], completed_by=UNSEEN, matters=WITH_THREADS),
     Patch("compile-once", "dynamo", after=DYNAMO, requires=[SECOND_THREAD], completed_by=UNSEEN),

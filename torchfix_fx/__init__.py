@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
+    from torchfix_fx.background import compile_in_background, wait_for_compiles
     from torchfix_fx.errors import PatchError
     from torchfix_fx.flex import compiled_flex_attention
     from torchfix_fx.streams import random_stream
@@ -16,14 +17,22 @@ __version__ = "0.2.3"
 __all__ = [
     "PatchError",
     "apply",
+    "compile_in_background",
     "compiled_flex_attention",
     "random_stream",
     "report",
     "revert",
     "status",
+    "wait_for_compiles",
     "watch",
 ]
-_LOADED_ON_USE = {"PatchError": "errors", "compiled_flex_attention": "flex", "random_stream": "streams"}
+_LOADED_ON_USE = {
+    "PatchError": "errors",
+    "compiled_flex_attention": "flex",
+    "random_stream": "streams",
+    "compile_in_background": "background",
+    "wait_for_compiles": "background",
+}
 
 
 def status() -> "dict[str, Any]":

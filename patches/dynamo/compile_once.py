@@ -48,8 +48,7 @@ class _Request:
     """One call of Dynamo's callback."""
 
     def __init__(self, callback: object, frame: Frame, frame_state: dict[str, object]) -> None:
-        region = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_isolate_recompiles_id", None)
-        self.code, self.backend, self.region = frame.f_code, _backend_of(callback), region and region()
+        self.code, self.backend, self.region = frame.f_code, backend_of(callback), region()
         self.frame_state = frame_state  # One dict for each code, until a reset frees that code's cache.
 
 
@@ -76,7 +75,20 @@ _current = _Current()
 _latest = weakref.WeakValueDictionary[int, GuardManager]()  # By thread. Used under the compile lock.
 
 
-def _backend_of(callback: object) -> object:
+def region() -> int | None:
+    """With `isolate_recompiles`, a compiled call has entries of its own. -1 is the region of all others."""
+    get_region = getattr(torch._C._dynamo.eval_frame, "get_eval_frame_isolate_recompiles_id", None)
+    return get_region and get_region()
+
+
+def entries_for(callback: object, frame: Frame) -> list[Entry]:
+    """Those that were compiled for this code, backend and region."""
+    request = _Request(callback, frame, {})
+    origins = [(entry, getattr(entry.manager, ORIGIN, None)) for entry in entries_of(frame.f_code)]
+    return [entry for entry, origin in origins if origin and origin.serves(request)]
+
+
+def backend_of(callback: object) -> object:
     """Entries belong to the backend at the end of a chain of wrappers."""
     link = "_torchdynamo_orig_backend"
     if not hasattr(callback, link):

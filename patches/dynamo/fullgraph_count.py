@@ -76,17 +76,18 @@ def _refuse_nested_compile() -> None:
     raise RuntimeError("Dynamo: expected not to compile nested code in a call with fullgraph=True")
 
 
+def is_below_compiled_code() -> bool:
+    for frame in frames.callers():
+        if frame.f_code in sys.modules["torch._dynamo.utils"].orig_code_map:
+            return True
+        if frame.f_code.co_name == "compile_wrapper" and frames.module_of(frame) == MODULE:
+            break
+    return False
+
+
 def _skip_nested_frames(edits: Edits) -> None:
     """What a fullgraph call's compiled code calls, such as a hook or a logging function, runs as it is."""
     convert, dynamo = sys.modules[CONVERT], sys.modules["torch._dynamo"]
-
-    def is_below_compiled_code() -> bool:
-        for frame in frames.callers():
-            if frame.f_code in dynamo.utils.orig_code_map:
-                return True
-            if frame.f_code.co_name == "compile_wrapper" and frames.module_of(frame) == MODULE:
-                break
-        return False
 
     @edits.surround(convert.ConvertFrameAssert.__call__)
     def skip(self: Any) -> AroundHook:

@@ -12,23 +12,13 @@ numbers that the compiler drew do move the stream.
 
 import random
 import sys
-from typing import Any, NamedTuple
+from typing import Any
 
-from torchfix_fx.editing import AroundHook, Edits, Target, mentions
+from torchfix_fx.editing import AroundHook, Edits, Target
 from torchfix_fx.isolation.cpu_clocks import Clocks
-from torchfix_fx.native import ThreadLocal
-from torchfix_fx.patches.dynamo import unseeded_streams
+from torchfix_fx.patches.dynamo import python_rewinds, unseeded_streams
 
 DYNAMO = "torch._dynamo.convert_frame"
-
-
-class _Start(NamedTuple):
-    clocks: Clocks
-    state: tuple[Any, ...]
-
-
-class _Own(ThreadLocal):
-    last_callback: _Start | None = None
 
 
 def _rewind(state: tuple[Any, ...]) -> None:
@@ -36,34 +26,26 @@ def _rewind(state: tuple[Any, ...]) -> None:
         random.setstate(state)
 
 
+def _around_the_callback() -> AroundHook:
+    # Later than C++ saved it, so past others' draws in between.
+    clocks, state, this_thread = Clocks(), random.getstate(), python_rewinds.this_thread
+
+    def rewind() -> None:
+        if random.getstate() != state and not clocks.moved():
+            random.setstate(state)
+
+    try:
+        yield
+    finally:
+        this_thread.in_place_of_the_next = this_thread.in_place_of_the_next or rewind
+
+
 def apply(edits: Edits) -> None:
     dynamo = sys.modules[DYNAMO]
-    if mentions(dynamo.preserve_global_state, "random.setstate"):
-        edits.redirect(dynamo.preserve_global_state, {"random.setstate": _rewind})
+    if python_rewinds.are_made_by_cpp():
+        edits.surround(dynamo.CatchErrorsWrapper.__call__)(_around_the_callback)
     else:
-        _intercept_rewind_from_cpp(edits, dynamo)
-
-
-def _intercept_rewind_from_cpp(edits: Edits, dynamo: Any) -> None:
-    """From torch 2.12, C++ calls random.setstate right after Dynamo's callback returns."""
-    stock_setstate, own = random.setstate, _Own()
-
-    @edits.surround(dynamo.CatchErrorsWrapper.__call__)
-    def note_state() -> AroundHook:
-        # Later than C++ saved it, so past others' draws in between.
-        start = _Start(Clocks(), random.getstate())
-        try:
-            yield
-        finally:
-            own.last_callback = start
-
-    @edits.replace(random, "setstate")
-    def setstate(state: tuple[Any, ...]) -> None:
-        start, own.last_callback = own.last_callback, None
-        if start is None:
-            stock_setstate(state)
-        elif random.getstate() != start.state and not start.clocks.moved():
-            stock_setstate(start.state)
+        edits.redirect(dynamo.preserve_global_state, {"random.setstate": _rewind})
 
 
 TARGETS = [

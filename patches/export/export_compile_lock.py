@@ -12,14 +12,14 @@ lock of the package's, which compiles and resets share before they take torch's.
 import sys
 
 from torchfix_fx.editing import Edits, Target
-from torchfix_fx.isolation.compiling_threads import dynamo_lock
+from torchfix_fx.isolation.compiling_threads import COMPILES, dynamo_lock
 
 DYNAMO = "torch._dynamo.convert_frame"
 
 
 def apply(edits: Edits) -> None:
     convert, dynamo = sys.modules[DYNAMO], sys.modules["torch._dynamo"]
-    alone, shared = dynamo_lock.around(), dynamo_lock.around(share="under torch's lock")
+    alone, shared = dynamo_lock.around(), dynamo_lock.around(share=COMPILES)
     edits.surround(convert.fullgraph_capture)(alone)
     edits.surround(convert.CheckFunctionManager.__init__)(alone)  # Guards share one scope.
     edits.surround(convert.CatchErrorsWrapper.__call__, part="compile_lock")(shared)

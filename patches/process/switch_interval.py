@@ -30,14 +30,15 @@ def _short_interval() -> Iterator[None]:
             sys.setswitchinterval(before + 1e-7)
 
 
-def apply(edits: Edits) -> None:
-    short_interval = switches.nested(_short_interval)
+shortened = switches.nested(_short_interval)
 
+
+def apply(edits: Edits) -> None:
     # Both Dynamo's compiles and those of backward graphs run in this block.
     @edits.surround(sys.modules[MODULE].compile_context)
     def share_the_gil() -> AroundHook:
         if compiling_threads.more_than_one and gil.is_on():
-            with short_interval():
+            with shortened():
                 yield
 
 

@@ -16,7 +16,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from torchfix_fx.editing.functions import parameters_of
-from torchfix_fx.editing.hooks import Hook
+from torchfix_fx.editing.hooks import EVERY_ARGUMENT, Hook
 from torchfix_fx.editing.source import Source, parse
 from torchfix_fx.errors import StandDown
 
@@ -150,7 +150,7 @@ except {hook!r}.Return as {run}_return:
 
     def __init__(self, rank: int, hook: Hook, part: str | None = None, names: Collection[str] = ()) -> None:
         self.rank, self.constant, self.part, self.names = rank, hook, part, names
-        self.hook, self.arguments = hook, parameters_of(hook.generator_function)
+        self.hook = hook
 
     def parts(self) -> dict[str, object]:
         return {"run": self.hook.generator_function}
@@ -160,6 +160,9 @@ except {hook!r}.Return as {run}_return:
         return (2, -self.rank) if self.part is None else (0, self.rank)
 
     def edit(self, definition: ast.FunctionDef, placeholder: str, source: Source) -> None:
+        names = [node.arg for node in ast.walk(definition.args) if isinstance(node, ast.arg)]
+        every = ", ".join(f"{name!r}: {name}" for name in names)
+        self.arguments = parameters_of(self.hook.generator_function).replace(EVERY_ARGUMENT, f"{{{every}}}")
         if self.part is None:
             definition.body = [self._around(definition.body, placeholder, definition)]
             return

@@ -18,7 +18,7 @@ from torchfix_fx.editing.functions import (
     module_namespaces,
     parameters_of,
 )
-from torchfix_fx.editing.hooks import AroundHook, Hook
+from torchfix_fx.editing.hooks import EVERY_ARGUMENT, AroundHook, Hook
 from torchfix_fx.errors import StandDown
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -125,7 +125,7 @@ class Edits:
 
         def decorate(hook: Any) -> None:
             wanted, offered = parameters_of(hook), parameters_of(function)
-            if wanted and not set(wanted.split(", ")) <= set(offered.split(", ")):
+            if wanted and not set(wanted.split(", ")) <= {*offered.split(", "), EVERY_ARGUMENT}:
                 raise StandDown(f"{function.__qualname__} takes ({offered}), not ({wanted})")
             self._recompile(function, Surround(self.rank, Hook(hook, self.patch), part, names))
 

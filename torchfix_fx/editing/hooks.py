@@ -6,6 +6,8 @@
         result = yield            # The body runs. If it raises, `Failed` is raised here.
         return Return(other)      # At either point, this becomes the function's result.
 
+A hook's parameter `every_argument` gets a dict of them all.
+
 Guarantees: the body's exception never enters the generator, so it comes out untouched, traceback and all.
     At a fault in a patch's hook, the body runs, or its result stands, as if there were no hook.
 Assumes: a hook cleans up in `finally` or `with`. If an interrupt skips its end, that runs when it is freed.
@@ -21,6 +23,9 @@ from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 from torchfix_fx.editing import faults
+
+
+EVERY_ARGUMENT = "every_argument"
 
 
 class Return(BaseException):

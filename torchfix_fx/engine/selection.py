@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torchfix_fx import environment, settings
 from torchfix_fx.editing.declaration import Patch, covers, parse_version
+from torchfix_fx.log import warn_once
 from torchfix_fx.patches import catalogue
 
 OLDEST = (2, 5)
@@ -47,6 +48,8 @@ def select(patches: dict[str, Patch], version: str, asked_for: Iterable[str] = (
         if parse_version(version)[0] < OLDEST:
             return State(NOT_NEEDED, "this torch is older than any that the package supports")
         if covers(patch, version) is False:
+            if patch.opt_in and patch.name in enabled - set(asked_for) and patch.until is None:
+                warn_once(f"{patch.name} needs torch {patch.since} or later, and does nothing here.")
             return out_of_range(patch, version)
         if patch.name not in allowed:
             return State(DISABLED, "not in TORCHFIX_FX_ONLY")

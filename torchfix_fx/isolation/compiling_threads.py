@@ -20,6 +20,7 @@ on_second_thread: list[Callable[[], object]] = []
 # Held while something relies on no thread beginning a compiled call.
 new_call_lock = Lock(lock_order.NEW_CALLS)
 dynamo_lock = Lock(lock_order.DYNAMO)  # Compiles and resets share it, and a strict export has it to itself.
+COMPILES = "under torch's lock"  # What those who share it say.
 _anyone_entered = False
 
 
@@ -33,20 +34,30 @@ _present: weakref.WeakValueDictionary[int, _Presence] = weakref.WeakValueDiction
 
 def enter() -> bool:
     """Count this thread. Returns False if it only works for another, and so doesn't count yet."""
-    global more_than_one, _anyone_entered
+    global _anyone_entered
     if hasattr(_own, "presence"):
         return True
     if _is_device_thread():
         return False
     with new_call_lock.hold():
-        if _anyone_entered and not more_than_one:
-            more_than_one = True
-            for action in on_second_thread:
-                action()
+        if _anyone_entered:
+            expect_a_second()
         _anyone_entered = True
         with mutex:
             _own.presence = _present[thread_id()] = _Presence()
     return True
+
+
+def expect_a_second() -> None:
+    """Wake the dormant patches. A second thread has entered, or this one is about to start it."""
+    global more_than_one
+    if more_than_one:
+        return
+    with new_call_lock.hold():
+        if not more_than_one:
+            more_than_one = True
+            for action in on_second_thread:
+                action()
 
 
 def others() -> list[int]:

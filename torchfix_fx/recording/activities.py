@@ -136,6 +136,13 @@ def hear(event: str, holder: int = 0, purpose: str = "", gave_up: bool = False, 
         message = f"shared {compiler}'s compile of {name}, which stock torch would have repeated"
         place = places.here() or places.definition_of(code)
         journal.add(journal.finding("compile-once", message, place, other_thread=compiler, subject=name))
+    elif event == "compiled-inline":
+        message = f"compiled {details['name']} in the call, because {details['reason']}"
+        journal.add(journal.finding(event, message, places.here(), subject=details["name"]))
+    elif event == "compile-discarded":
+        journal.add(
+            journal.finding(event, f"threw a compile away, because {details['reason']}", places.here())
+        )
 
 
 def _end_wait(wait: Wait, gave_up: bool) -> None:

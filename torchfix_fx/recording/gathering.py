@@ -58,6 +58,7 @@ def merged(program: Report, reports: list[Report]) -> Report:
         **{key: union(key) for key in ("watchers", "patches_off")},
         **{key: total(key) for key in ("counts", "seconds", "overlaps")},
         **{key: findings(key) for key in ("findings", "in_flight")},
+        "pending_compiles": sum(each["pending_compiles"] for each in reports),
         "processes": [
             {key: each[key] for key in ("pid", "rank", "began", "fixes_on", "watchers", "counts")}
             for each in reports

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import threading
 import time
 from collections import deque
@@ -17,6 +18,7 @@ from torchfix_fx.recording import overlaps, process
 from torchfix_fx.recording.kinds import KINDS, SERIOUS, WAIT, WORK
 
 VERSION = 1
+BACKGROUND = "torchfix_fx.patches.background.background_worker"
 REPORTED = 20  # Of the first, and of the latest, of each kind.
 SAVED_AT_ONCE = {WORK: 200, WAIT: 200}  # The first so many of each kind. For other groups, REPORTED.
 _log = logging.getLogger("torchfix_fx")
@@ -117,7 +119,21 @@ def _lasting() -> list[Finding]:
 
 
 def _in_flight() -> list[Finding]:
-    return [each for source in in_flight for each in source()]
+    return [each for source in (*in_flight, _pending_compiles) for each in source()]
+
+
+def _pending_compiles() -> list[Finding]:
+    """Those in the background. They are known without watching."""
+    backlog, now = getattr(sys.modules.get(BACKGROUND), "backlog", None), time.time()
+    return [
+        Finding(
+            "pending-compile",
+            f"has had a compile of {each.name} pending for {now - each.began:.1f} s",
+            *("torchfix-fx", 0, None, each.began, now - each.began),
+            subject=each.name,
+        )
+        for each in (backlog.pending.copy() if backlog else ())
+    ]
 
 
 def has_unfinished() -> bool:
@@ -152,6 +168,7 @@ def blank_report() -> dict[str, Any]:
         "seconds": {},
         "overlaps": {},
         "in_flight": [],
+        "pending_compiles": 0,
         "findings": [],
     }
 
@@ -172,6 +189,7 @@ def report() -> dict[str, Any]:
         "seconds": {kind: round(total, 6) for kind, total in seconds.items()},
         "overlaps": overlaps.counts(),
         "in_flight": [as_json(each) for each in sorted(_in_flight(), key=lambda each: each.at)],
+        "pending_compiles": len(_pending_compiles()),
         "findings": [as_json(each) for each in listed],
     }
 

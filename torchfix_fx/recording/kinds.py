@@ -39,11 +39,16 @@ KINDS = {
         FALLBACK, "Raise recompile_limit on the main thread, or compile with dynamic=True."
     ),
     "wait": Kind(WAIT, "Warm up each shape before you serve it."),
+    "compiled-inline": Kind(
+        WAIT, "Warm it up before you serve it, or see docs/background.md for that reason."
+    ),
+    "compile-discarded": Kind(PREVENTED, "If it keeps happening, leave the model alone while it compiles."),
     "fx-tracing-flag": Kind(PREVENTED, _NOTHING),
     "compiling-flags": Kind(PREVENTED, _NOTHING),
     "fx-hooks": Kind(PREVENTED, _NOTHING),
     "compile-once": Kind(PREVENTED, _NOTHING),
     "compile": Kind(WORK, "If it recompiles, pad the inputs or compile with dynamic=True."),
+    "pending-compile": Kind(WORK, "Nothing: its calls run eagerly meanwhile."),
     "backward-compile": Kind(WORK, "Warm up the backward pass too."),
     "export": Kind(WORK, "Export a copy of any model that other threads use."),
     "trace": Kind(WORK, "Nothing."),

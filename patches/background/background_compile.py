@@ -1,0 +1,23 @@
+"""Makes every torch.compile of the process compile in the background, those inside libraries too. Opt-in.
+
+Symptom: a request with a new shape waits for its compile, in code that can't be changed to `compile_in_background`.
+Cause: Dynamo compiles in the call.
+Upstream: torch's own asynchronous mode leaves the trace in the call.
+Remove: with background-worker.
+"""
+
+from torchfix_fx.editing import Edits, Target
+from torchfix_fx.patches.background import background_worker
+
+EFFECTS = ["Has background-worker take on every later torch.compile."]
+
+
+def _yes() -> bool:
+    return True
+
+
+def apply(edits: Edits) -> None:
+    edits.register(background_worker.every_compile, _yes)
+
+
+TARGETS: list[Target] = []

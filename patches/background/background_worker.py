@@ -1,0 +1,278 @@
+"""Lets a call that needs a compile run eagerly, while another thread compiles for it. Opt-in.
+
+Symptom: a request with a new shape waits for its compile, and so does each request that needs one after it.
+Cause: Dynamo compiles in the call, under one lock.
+Upstream: torch's own asynchronous mode leaves the trace in the call.
+Remove: when torch can compile without a caller.
+
+    the caller:  a miss -> snapshot of the arguments -> backlog.py -> runs eagerly
+    the job:     takes on the caller's state -> Dynamo's own callback, checked -> Dynamo's own cache
+
+Guarantees: a warm call runs none of this. What can't be compiled in the background is compiled in the call, as on
+    stock torch, with a warning and a finding.
+Assumes: C++ keeps the callback's answer until the frame has ended. So the answer's life tells that the call is running.
+"""
+
+from __future__ import annotations
+
+import atexit
+import copy
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+
+from torchfix_fx import events
+from torchfix_fx.editing import AroundHook, Edits, Return, Target, faults
+from torchfix_fx.editing.edits import SET
+from torchfix_fx.isolation import compiling_threads, forks, frames
+from torchfix_fx.log import warn_once
+from torchfix_fx.native import ThreadLocal
+from torchfix_fx.patches.autograd import compiled_functions
+from torchfix_fx.patches.background import caller_state, job
+from torchfix_fx.patches.background.backlog import Backlog, Pending
+from torchfix_fx.patches.background.job import Job, NeedsCaller
+from torchfix_fx.patches.dynamo import (
+    checked_compiles,
+    compile_once,
+    fullgraph_count,
+    outlines,
+    python_rewinds,
+)
+from torchfix_fx.patches.dynamo.checked_compiles import Changed
+from torchfix_fx.patches.dynamo.steady_compiles import compile_until_steady, run_eagerly_once
+
+CONVERT = "torch._dynamo.convert_frame"
+EFFECTS = ["Starts a thread for each compile in the background, and at exit stops the one that is running."]
+ATTEMPTS = 3  # After so many spoilt compiles in a row, the function's next is made in the call.
+# An attribute of Dynamo's callback: True for the background, and False for a use of Dynamo that can't be skipped.
+IN_BACKGROUND = "_torchfix_fx_in_background"
+_TORCH_COMPILE = ("torch", "torch._dynamo.eval_frame", CONVERT, "torch.nn.modules.module")
+# Run eagerly, their functions would build a dense attention matrix.
+_NEVER_EAGER = ("torch.nn.attention.flex_attention", "torchfix_fx.flex")
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def _no_call() -> None:
+    return None
+
+
+class _ThisThread(ThreadLocal):
+    asks_for_background = False
+    eager_call: Callable[[], Any] = staticmethod(
+        _no_call
+    )  # Gives the callback's answer, while that call runs.
+    checks_its_compile = False
+
+
+class _Function(NamedTuple):
+    """Many models share one piece of code, such as a decorator's, and each has a record of its own."""
+
+    code: int
+    models: tuple[int, ...]
+    backend: int
+    fullgraph: bool
+
+
+class _Setbacks(NamedTuple):
+    count: int = 0
+    reason_for_inline: str | None = None
+
+
+this_thread = _ThisThread()
+every_compile: list[Callable[[], bool]] = []  # background-compile adds to it.
+_setbacks: dict[object, _Setbacks] = {}
+
+
+def _note_the_end(function: object, error: BaseException | None) -> None:
+    count = _setbacks.pop(function, _Setbacks()).count + 1
+    if error is None:
+        return
+    if isinstance(error, Changed):
+        reason, is_final = f"{error} changed meanwhile", count >= ATTEMPTS
+    elif isinstance(error, NeedsCaller):
+        reason, is_final = str(error), True
+    else:
+        # A bad request fails eagerly too, and its caller has had that error. The next request shouldn't pay for it.
+        is_bad_request = isinstance(error, torch._dynamo.exc.TorchRuntimeError)
+        reason, is_final = (
+            f"the compile raised {type(error).__name__}",
+            count >= ATTEMPTS or not is_bad_request,
+        )
+    _setbacks[function] = _Setbacks(count, reason if is_final else None)
+    events.emit("compile-discarded", reason=reason)
+
+
+backlog = Backlog(_note_the_end)
+
+
+def _mark_callback(self: object) -> AroundHook:
+    """torch itself calls torch.compile to capture a function, as for torch.cond. Eager code is no substitute there."""
+    yield
+    modules = [frames.module_of(frame) for frame in frames.callers()]
+    depth = next((depth for depth, module in enumerate(modules) if module not in _TORCH_COMPILE), 0)
+    if "torch" not in modules[:depth] or modules[depth].startswith("torch."):
+        vars(self)[IN_BACKGROUND] = False
+    elif this_thread.asks_for_background or every_compile:
+        vars(self)[IN_BACKGROUND] = True
+
+
+def _on_a_miss(self: Any, frame: Any, frame_state: dict[str, object]) -> AroundHook:
+    # A compiled function inside an eager call would have been part of that call's graph.
+    is_nested = this_thread.eager_call() is not None
+    if not vars(self).get(IN_BACKGROUND, is_nested) or compiling_threads.is_compiling_here():
+        return None
+    if frame.f_globals.get("__name__") in _NEVER_EAGER:
+        return None
+    if answer := _answer_that_needs_no_compile(self, frame):
+        return Return(answer)
+    function = _function_of(self, frame)
+    setbacks = _setbacks.get(function, _Setbacks())
+    if reason := caller_state.obstacle(compile_once.backend_of(self)) or setbacks.reason_for_inline:
+        yield from _compile_inline(frame, function, setbacks, reason)
+        return None
+    compiling_threads.expect_a_second()
+    answer = run_eagerly_once()
+    if not is_nested:
+        _ask_for_a_compile(self, frame, frame_state, function, answer)
+        answer.callback, this_thread.eager_call = self, weakref.ref(answer)
+    if python_rewinds.are_made_by_cpp():
+        python_rewinds.this_thread.in_place_of_the_next = faults.nothing
+    return Return(answer)
+
+
+def _ask_for_a_compile(
+    callback: Any, frame: Any, state: dict[str, object], function: _Function, call: object
+) -> None:
+    modes = (torch.is_grad_enabled(), torch._C._dispatch_tls_local_exclude_set().raw_repr())
+    kind_of_call = (modes, _kind_of(frame.f_locals, depth=3))
+    if backlog.has_room_for(function, kind_of_call):
+        new = Job(callback, frame, state)
+        # A job may have ended since C++ looked in the cache.
+        if not any(entry.manager.check(frame.f_locals) for entry in new.missed):
+            backlog.add(Pending(function, kind_of_call, new, _name_of(frame), call))
+
+
+def _compile_inline(frame: Any, function: _Function, setbacks: _Setbacks, reason: str) -> AroundHook:
+    warn_once(f"{_name_of(frame)} is compiled in the call, not in the background, because {reason}.")
+    events.emit("compiled-inline", name=_name_of(frame), reason=reason)
+    try:
+        this_thread.checks_its_compile = setbacks.count >= ATTEMPTS  # What kept changing may go on doing so.
+        yield
+    finally:
+        this_thread.checks_its_compile = False
+    # After an error, each call compiles and raises again, as on stock torch.
+    if setbacks.reason_for_inline:
+        _setbacks[function] = setbacks._replace(reason_for_inline=None)
+
+
+def _answer_that_needs_no_compile(callback: Any, frame: Any) -> object:
+    """Dynamo would skip these frames, but it finds that out under its lock."""
+    convert, decorators = sys.modules[CONVERT], sys.modules["torch._dynamo.decorators"]
+    is_generator = frame.f_code.co_flags & _SUSPENDS and not _is_fullgraph(callback)
+    if is_generator or frame.f_code in convert.output_codes or not _has_tensors(frame):
+        return convert.ConvertFrameReturn()
+    caller = next(each for each in frames.callers() if frames.module_of(each) != CONVERT)
+    is_disabled = caller.f_code is getattr(decorators, "_nonrecursive_disable_wrapper_code", None)
+    if is_disabled or (_is_fullgraph(callback) and _is_below_compiled_code()):
+        return convert.ConvertFrameReturn(apply_to_code=False)
+    return None
+
+
+def _has_tensors(frame: Any) -> bool:
+    """Dynamo's own test, without its decorator. That swaps a process-wide hook of `warnings`, and so needs the lock."""
+    (cell,) = sys.modules[CONVERT].has_tensor_in_frame.__closure__
+    return bool(cell.cell_contents(frame))
+
+
+def _is_below_compiled_code() -> bool:
+    """From torch 2.11, Dynamo skips what the graph of a fullgraph call itself calls, such as a hook."""
+    return "2.11" <= torch.__version__ < "2.15" and fullgraph_count.is_below_compiled_code()
+
+
+def _is_fullgraph(callback: object) -> bool:
+    return bool(vars(callback).get("_one_graph"))
+
+
+def _function_of(callback: object, frame: Any) -> _Function:
+    models = tuple(map(id, _models_in(frame)))
+    backend = getattr(compile_once.backend_of(callback), "compiler_fn", None)
+    return _Function(id(frame.f_code), models, id(backend), _is_fullgraph(callback))
+
+
+def _models_in(frame: Any) -> list[object]:
+    return [each for each in frame.f_locals.values() if issubclass(type(each), torch.nn.Module)]
+
+
+def _name_of(frame: Any) -> str:
+    code: CodeType = frame.f_code
+    models = _models_in(frame)
+    return type(models[0]).__name__ if models else getattr(code, "co_qualname", code.co_name)
+
+
+def _kind_of(value: Any, depth: int) -> object:
+    """Calls of one kind very likely need the same compile. If they don't, the next one asks for its own."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        return outlines.of_a_tensor(value)
+    if issubclass(kind, torch.nn.Module):
+        return vars(value).get("training")
+    if kind in (tuple, list, dict) and depth:
+        items = list(value.values() if kind is dict else value)
+        return len(items), [_kind_of(each, depth - 1) for each in items[:32]]
+    return value if kind in outlines.BY_VALUE else kind
+
+
+def _check_the_compile(compile_checked: Callable[[checked_compiles.Check], Any]) -> Any:
+    if (own := job.this_thread.job) is not None:
+        return compile_checked(own)
+    return compile_until_steady(compile_checked) if this_thread.checks_its_compile else None
+
+
+def _forget_on_reset() -> AroundHook:
+    backlog.cancel_all()
+    yield
+    backlog.cancel_all()
+    _setbacks.clear()
+
+
+def _compile_the_backward_graph(compiled_fn: object, aot_config: Any) -> AroundHook:
+    """From torch 2.10 there is a setting for this."""
+    function: Any = getattr(compiled_fn, "__self__", None)
+    if job.this_thread.job and getattr(function, "compiled_bw", True) is None:
+        lazy = function._lazy_backward_info
+        graph = copy.deepcopy(lazy.bw_module)
+        function.compiled_bw = faults.for_the_program(aot_config.bw_compiler, graph, lazy.placeholder_list)
+    yield
+
+
+def apply(edits: Edits) -> None:
+    dynamo, callback = sys.modules["torch._dynamo"], sys.modules[CONVERT].CatchErrorsWrapper
+    edits.surround(callback.__init__)(_mark_callback)
+    edits.surround(callback.__call__, part="compile_lock")(_on_a_miss)
+    edits.surround(dynamo.reset_code_caches)(_forget_on_reset)
+    edits.surround(dynamo.reset)(_forget_on_reset)
+    if not hasattr(sys.modules["torch._functorch.config"], "force_non_lazy_backward_lowering"):
+        wrapper = sys.modules[compiled_functions.MODULE].RuntimeWrapper
+        edits.surround(wrapper.post_compile)(_compile_the_backward_graph)
+    checked_compiles.use(edits, _check_the_compile, first=True)
+    edits.register(forks.after_fork, backlog.forget_all)
+    atexit.register(backlog.close)
+    edits.note("", SET, backlog.cancel_all)
+
+
+TARGETS = [
+    Target(f"{CONVERT}:CatchErrorsWrapper.__init__", "self, callback, hooks"),
+    Target(f"{CONVERT}:CatchErrorsWrapper.__call__", "self, frame, cache_entry, frame_state"),
+    Target(f"{CONVERT}:ConvertFrameAssert.__call__", "self, frame, cache_entry, hooks, frame_state, skip"),
+    Target(f"{CONVERT}:has_tensor_in_frame.__closure__"),
+    Target(f"{CONVERT}:output_codes"),
+    Target("torch._dynamo:reset_code_caches", ""),
+    Target("torch._dynamo.types:ConvertFrameReturn"),
+    Target("torch._functorch.config:donated_buffer"),
+    Target(f"{compiled_functions.MODULE}:RuntimeWrapper.post_compile", until="2.10"),
+]

@@ -1,0 +1,159 @@
+"""One compile in the background: what the call was, how it is compiled, and how the result gets into Dynamo's cache.
+
+Guarantees: none of the program's functions is called. Dynamo's callback gets a description of the frame, not a frame.
+Locks: Dynamo's, from the start of the compile until its result is in the cache, so no reset comes between.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import sys
+from contextlib import ExitStack, suppress
+from types import CellType, FunctionType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from torchfix_fx.isolation import compiling_threads, threads
+from torchfix_fx.native import ThreadLocal
+from torchfix_fx.patches.background.caller_state import CallerState
+from torchfix_fx.patches.background.snapshot import Snapshot
+from torchfix_fx.patches.dynamo import compile_once, python_rewinds
+from torchfix_fx.patches.dynamo.checked_compiles import Changed, Check
+from torchfix_fx.patches.process import switch_interval
+from torchfix_fx.patches.streams import stream
+
+
+class NeedsCaller(BaseException):
+    """Only the calling thread can compile this. The message says why."""
+
+
+class Cancelled(BaseException):
+    pass
+
+
+class _ThisThread(ThreadLocal):
+    job: Job | None = None
+
+
+this_thread = _ThisThread()
+
+
+class Job(Check):
+    def __init__(self, callback: Any, frame: Any, frame_state: dict[str, object]) -> None:
+        """This much is done by the caller, before its call runs eagerly."""
+        self.callback, self.frame_state, self.code = callback, frame_state, frame.f_code
+        self.frame = SimpleNamespace(
+            **{
+                name: getattr(frame, name)
+                for name in ("f_code", "f_globals", "f_builtins", "f_lasti", "closure")
+            },
+            f_lineno=self.code.co_firstlineno,
+            f_back=None,
+        )
+        self.snapshot, self.caller_state = Snapshot(frame.f_locals), CallerState()
+        self.context = contextvars.copy_context()
+        self.missed = compile_once.entries_for(callback, frame)
+        self.is_cancelled = False
+        self.copied: set[int] = set()
+
+    def run(self) -> None:
+        """On a thread of its own. Raises Changed, NeedsCaller, Cancelled or the compile's error."""
+        this_thread.job, python_rewinds.this_thread.never_rewinds = self, True
+        compiling_threads.enter()
+        self.context.run(self._run_as_the_caller)
+
+    def let_go(self) -> None:
+        """Of the call's arguments, at once. Dynamo's garbage may refer to this job for a while."""
+        for holder in (self.snapshot, self.frame, self.caller_state):
+            vars(holder).clear()
+
+    def _run_as_the_caller(self) -> None:
+        with ExitStack() as stack:
+            stack.enter_context(compiling_threads.dynamo_lock.hold(share=compiling_threads.COMPILES))
+            stack.enter_context(threads.compile_lock())
+            stack.enter_context(switch_interval.shortened())
+            stack.enter_context(stream.Use(stream.seeded(0)))
+            self.caller_state.take_on(stack)
+            stack.enter_context(_with_its_backward_graph())
+            self._check_the_call()
+            self.frame.f_locals = self.snapshot.restore()
+            self.copied = set(map(id, self.snapshot.copies.values()))
+            if self._is_compiled_by_now():
+                return
+            entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(self.code)
+            result = self.callback(self.frame, next(iter(entries), None), self.frame_state)
+            self._check_the_call()
+            self._install(result)
+
+    def _check_the_call(self) -> None:
+        if self.is_cancelled:
+            raise Cancelled
+        if not self.caller_state.holds_here():
+            raise NeedsCaller("it was called under process-wide settings that have not lasted")
+        if not self.snapshot.tensors_are_as_they_were():
+            raise Changed("the shape or the type of an argument")
+
+    def _is_compiled_by_now(self) -> bool:
+        entries = compile_once.entries_for(self.callback, self.frame)
+        serving = [entry for entry in entries if entry.manager.check(self.frame.f_locals)]
+        if any(entry.manager is old.manager for entry in serving for old in self.missed):
+            raise Changed("the state that the call was made in")
+        return bool(serving)
+
+    def meet(self, value: object) -> None:
+        if self.is_cancelled:
+            raise Cancelled
+        if id(value) in self.snapshot.copies:  # Dynamo would take it and its copy for two objects.
+            raise NeedsCaller("it changes an argument that it also reaches in another way")
+        if issubclass(type(value), torch.optim.Optimizer):
+            raise NeedsCaller("compiling an optimizer's step changes the optimizer")
+
+    def guard_identity_of(self, value: object) -> None:
+        if id(value) in self.copied:
+            raise NeedsCaller("it changes an argument whose identity Dynamo guards")
+
+    def _install(self, result: Any) -> None:
+        if result.guarded_code is not None:
+            _add_to_the_cache(self.code, self.callback, result)
+        elif compile_once.region() not in (None, -1):  # Only a call can mark the code for one region.
+            raise NeedsCaller("Dynamo leaves it uncompiled")
+        elif result.apply_to_code:
+            torch._C._dynamo.eval_frame.set_code_exec_strategy(self.code, result.frame_exec_strategy)
+
+
+def _with_its_backward_graph() -> Any:
+    """Or the first backward pass would wait for that compile. background_worker.py does it for torch 2.7 to 2.9."""
+    config = sys.modules["torch._functorch.config"]
+    # A graph that reuses its saved tensors' memory refuses retain_graph=True. Only the first backward pass could tell.
+    settings = {"donated_buffer": False, "force_non_lazy_backward_lowering": True}
+    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
+
+
+def _add_to_the_cache(code: Any, callback: object, result: object) -> None:
+    """C++ adds an entry only for a call, and then runs the entry's code.
+
+    So this makes a call that has nothing of the program's: blank arguments, no globals and no builtins. The code fails
+    at the first thing that it looks up.
+    """
+    eval_frame, types = torch._C._dynamo.eval_frame, sys.modules["torch._dynamo.types"]
+
+    def answer(frame: Any, *_: object) -> object:
+        # A finalizer may run on this thread meanwhile.
+        return result if frame.f_code is code else types.ConvertFrameReturn(apply_to_code=False)
+
+    # An entry belongs to the backend at the end of this chain, which has another name up to torch 2.8.
+    vars(answer).update(_torchdynamo_orig_backend=callback, _torchdynamo_orig_callable=callback)
+    closure = tuple(CellType(object()) for _ in code.co_freevars)
+    blank = FunctionType(code, {"__builtins__": {}}, closure=closure)
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    args, kwargs = (
+        [object() for _ in names[: code.co_argcount]],
+        dict.fromkeys(names[code.co_argcount :], object()),
+    )
+    with suppress(Exception):
+        try:
+            eval_frame.set_eval_frame(answer)
+            blank(*args, **kwargs)
+        finally:
+            eval_frame.set_eval_frame(None)

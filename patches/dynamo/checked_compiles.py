@@ -1,0 +1,207 @@
+"""Lets other patches find out whether the program changed anything that a compile depends on while it ran.
+
+Symptom: none by itself. steady-compiles and background-worker use it.
+Cause: Dynamo builds its guards last, from the objects as they are by then. After a `model.eval()` on another thread, the
+    old graph gets the new guards, for good.
+Upstream: no report known.
+Remove: when Dynamo builds each guard from the value that it traced.
+
+There are two defences.
+
+1. The frame is first traced without the backend. The guards of that rehearsal are torch's own list of what has to
+   hold still. They are built before the real compile begins, and must still pass when it has ended. So a change that
+   lasts is always either over before the real compile, or found.
+2. A change that is taken back would pass that test. So each value is outlined when the trace reads it, when a guard
+   is asked for it, when that guard is built, and at the end. All of those outlines have to be equal.
+
+Not handled: a change that comes and goes between two of those moments, while Dynamo reads the value by another way.
+Locks: none. It all runs under torch's compile lock.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torchfix_fx.editing import AroundHook, Edits, Return, Target, for_the_program
+from torchfix_fx.editing.edits import SET
+from torchfix_fx.native import ThreadLocal
+from torchfix_fx.patches.dynamo.outlines import outline
+
+CONVERT, GUARDS = "torch._dynamo.convert_frame", "torch._dynamo.guards"
+BUILDER, GRAPH = "torch._dynamo.variables.builder", "torch._dynamo.output_graph"
+_ABSENT = "there is no such value"
+
+
+class Changed(BaseException):
+    """The compile's result must not be used. Dynamo would take an Exception for a fault of the frame's."""
+
+
+class Check:
+    """A subclass can look at each object that the trace meets."""
+
+    def meet(self, value: object) -> None:
+        pass
+
+    def guard_identity_of(self, value: object) -> None:
+        pass
+
+
+class _Trace:
+    """What one trace has read. A name is Dynamo's expression for a value, such as `L['self'].training`."""
+
+    def __init__(self, check: Check, scope: dict[str, Any], is_rehearsal: bool) -> None:
+        self.check, self.scope, self.is_rehearsal = check, scope, is_rehearsal
+        self.outlines: dict[str, object] = {}
+        self.guarded: set[str] = set()
+        self.changed: list[str] = []
+
+    def note(self, name: str, seen: object) -> None:
+        if self.outlines.setdefault(name, seen) != seen:
+            self.changed.append(name)
+
+    def look_again(self, name: str) -> None:
+        try:
+            value = eval(name, self.scope, sys.modules[GUARDS]._get_closure_vars())
+        except (AttributeError, LookupError):
+            return self.note(name, _ABSENT)
+        except Exception:
+            return None  # Not a value of the program's: Dynamo has names for its own too.
+        return self.note(name, outline(value))
+
+    def first_change(self) -> str | None:
+        for name in self.guarded:
+            self.look_again(name)
+        return next(iter(self.changed), None)
+
+
+class _ThisThread(ThreadLocal):
+    trace: _Trace | None = None
+
+
+_this_thread = _ThisThread()
+User = Callable[[Callable[[Check], Any]], Any]
+_users: list[User] = []
+
+
+def use(edits: Edits, user: User, first: bool = False) -> None:
+    """At each compile, `user` gets a function that runs it under a Check. It returns the result, or None to pass."""
+    _users.insert(0 if first else len(_users), user)
+    edits.note("", SET, partial(_users.remove, user))
+
+
+def _compile(
+    code: object, f_globals: dict[str, Any], f_locals: dict[str, Any], *rest: Any, **options: Any
+) -> Any:
+    def compile_plainly() -> Any:
+        return for_the_program(sys.modules[CONVERT]._compile, code, f_globals, f_locals, *rest, **options)
+
+    def compile_checked(check: Check) -> Any:
+        scope = {"L": f_locals, "G": f_globals}
+        rehearsal = _watch(compile_plainly, _Trace(check, scope, is_rehearsal=True))
+        if rehearsal.guarded_code is None:  # Dynamo leaves this frame alone.
+            return rehearsal
+        result = _watch(compile_plainly, _Trace(check, scope, is_rehearsal=False))
+        verdict = rehearsal.guarded_code.guard_manager.check_verbose(f_locals)
+        if not verdict.result:
+            raise Changed(next(iter(verdict.verbose_code_parts), "a guard").partition("  #")[0].strip())
+        return result
+
+    outer, _this_thread.trace = _this_thread.trace, None
+    try:
+        # A package keeps each trace, the ranks of a group have to trace in step, and an export has no guards to keep.
+        is_repeatable = not (options.get("package") or sys.modules[CONVERT].get_compile_pg() or rest[4])
+        for user in _users if is_repeatable and outer is None else ():
+            if (result := user(compile_checked)) is not None:
+                return result
+        return compile_plainly()
+    finally:
+        _this_thread.trace = outer
+
+
+def _watch(compile_plainly: Callable[[], Any], trace: _Trace) -> Any:
+    try:
+        _this_thread.trace = trace
+        result = compile_plainly()
+    except Exception:
+        if (name := trace.first_change()) is None:
+            raise
+    else:
+        # The first trace may itself change things, as when it initialises a lazy module.
+        if trace.is_rehearsal or (name := trace.first_change()) is None:
+            return result
+    finally:
+        _this_thread.trace = None
+    raise Changed(name)
+
+
+def _name_of(what: Any) -> str:
+    """Of a guard, of a source or of a name. A source's name is a method up to torch 2.9."""
+    source = getattr(what, "originating_source", what)
+    try:
+        name = getattr(source, "name", source)
+        return str(name() if callable(name) else name)
+    except NotImplementedError:
+        return ""
+
+
+def _on_read(self: Any, value: object) -> AroundHook:
+    if trace := _this_thread.trace:
+        trace.check.meet(value)
+        if name := _name_of(self.source):
+            trace.note(name, outline(value))
+    yield from ()
+
+
+def _on_asking_for_a_guard(guard: object) -> AroundHook:
+    if (trace := _this_thread.trace) and (name := _name_of(guard)):
+        trace.guarded.add(name)
+        trace.look_again(name)
+    yield from ()
+
+
+def _on_building_a_guard(every_argument: dict[str, Any]) -> AroundHook:
+    if trace := _this_thread.trace:
+        value, (_, what, *_) = (yield), every_argument.values()
+        if (name := _name_of(what)) in trace.outlines:
+            trace.note(name, outline(value))
+
+
+def _on_guarding_an_identity(obj: object) -> AroundHook:
+    if trace := _this_thread.trace:
+        trace.check.guard_identity_of(obj)
+    yield from ()
+
+
+def _spare_the_backend(gm: Any) -> AroundHook:
+    if (trace := _this_thread.trace) and (trace.is_rehearsal or trace.changed):
+        return Return(gm.forward)
+    yield from ()
+    return None
+
+
+def apply(edits: Edits) -> None:
+    guards = sys.modules[GUARDS]
+    edits.redirect(sys.modules[CONVERT].ConvertFrameAssert.__call__, {"_compile": _compile})
+    edits.surround(sys.modules[BUILDER].VariableBuilder.__call__)(_on_read)
+    edits.surround(sys.modules["torch._guards"].GuardsSet.add)(_on_asking_for_a_guard)
+    edits.surround(guards.GuardBuilder.get)(_on_building_a_guard)
+    edits.surround(guards.CheckFunctionManager.id_ref)(_on_guarding_an_identity)
+    edits.surround(sys.modules[GRAPH].OutputGraph.call_user_compiler)(_spare_the_backend)
+
+
+TARGETS = [
+    Target(f"{CONVERT}:ConvertFrameAssert.__call__"),
+    Target(
+        f"{CONVERT}:_compile", "code, globals, locals, builtins, closure, compiler_fn, one_graph, export, .*"
+    ),
+    Target(f"{CONVERT}:get_compile_pg", ""),
+    Target(f"{BUILDER}:VariableBuilder.__call__", "self, value"),
+    Target("torch._guards:GuardsSet.add", "self, guard.*"),
+    Target(f"{GUARDS}:GuardBuilder.get", "self, (name|guard_or_source), closure_vars"),
+    Target(f"{GUARDS}:CheckFunctionManager.id_ref", "self, obj, obj_str"),
+    Target(f"{GUARDS}:_get_closure_vars"),
+    Target(f"{GRAPH}:OutputGraph.call_user_compiler", "self, gm.*"),
+]

@@ -1,0 +1,468 @@
+"""Tests of compile_in_background. They have a process of their own, since the first of them turns its patches on."""
+
+import contextlib
+import copy
+import gc
+import random
+import threading
+import types
+import weakref
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
+
+import torchfix_fx
+from torchfix_fx import compile_in_background
+from torchfix_fx.check.harness import Backend, in_parallel, wait
+
+X = torch.arange(6.0).reshape(2, 3)
+SECONDS = 120
+
+
+@pytest.fixture(autouse=True)
+def clean_slate():
+    torchfix_fx.watch()
+    torch.compiler.reset()
+    yield
+    settle()
+    assert not torchfix_fx.report()["failed_patches"]
+
+
+@pytest.fixture
+def inline_reasons(caplog):
+    return lambda: [
+        each.getMessage() for each in caplog.records if "in the call, not in" in each.getMessage()
+    ]
+
+
+@pytest.fixture
+def held():
+    """A backend whose compile stands still until `resume` is set."""
+    began, resume = threading.Event(), threading.Event()
+
+    def pause():
+        began.set()
+        wait(resume)
+
+    backend = Backend(on_compile=pause)
+    backend.began, backend.resume = began, resume
+    yield backend
+    resume.set()
+
+
+def settle():
+    assert torchfix_fx.wait_for_compiles(SECONDS)
+
+
+def off_the_main_thread():
+    assert threading.current_thread() is not threading.main_thread()
+
+
+def in_the_background(inner="eager"):
+    return Backend(inner, on_compile=off_the_main_thread)
+
+
+def rounds(count, call):
+    for _ in range(count):
+        result = call()
+        settle()
+    return result
+
+
+def double(x):
+    return x * 2
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_calls_go_on_while_the_compile_stands_still(held, fullgraph):
+    fast = compile_in_background(double, backend=held, fullgraph=fullgraph, dynamic=False)
+    assert torch.equal(fast(X), X * 2)
+    wait(held.began)
+    for result in in_parallel(
+        lambda index: torch.equal(fast(X[:, : index % 2 + 2]), X[:, : index % 2 + 2] * 2), 4
+    ):
+        assert result
+    assert not torchfix_fx.wait_for_compiles(0) and not held.runs
+    report = torchfix_fx.report()
+    assert report["pending_compiles"] == 2
+    assert [each["subject"] for each in report["in_flight"] if each["kind"] == "pending-compile"] == [
+        "double"
+    ] * 2
+    held.resume.set()
+    settle()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(fast(X), X * 2) and torch.equal(fast(X[:, :2]), X[:, :2] * 2)
+    held.expect(compiles=2, runs=2)
+
+
+def test_a_plain_compile_beside_it_is_still_made_in_the_call():
+    compile_in_background(double, backend="eager")
+    backend = Backend()
+    torch.compile(double, backend=backend)(X)
+    backend.expect(compiles=1, runs=1)
+
+
+def test_it_is_a_decorator_and_its_result_can_be_copied():
+    backend = in_the_background()
+    decorated = compile_in_background(backend=backend)(double)
+    rounds(2, lambda: decorated(X))
+    backend.expect(compiles=1, runs=1)
+    model = torch.nn.Linear(3, 1)
+    twin = copy.deepcopy(compile_in_background(model, backend="eager"))
+    assert torch.equal(rounds(2, lambda: twin(X)), model(X))
+
+
+def test_side_effects_happen_once_also_around_graph_breaks():
+    def step(model, x, log):
+        log.append("before")
+        x.add_(1)
+        torch._dynamo.graph_break()
+        y = model(x)
+        torch._dynamo.graph_break()
+        log.append("after")
+        return y + 1
+
+    backend, model = in_the_background("aot_eager"), torch.nn.BatchNorm1d(3)
+    fast, twin = compile_in_background(step, backend=backend), copy.deepcopy(model)
+    x, expected_x = X.clone(), X.clone()
+    for _ in range(4):
+        log, before = [], len(backend.runs)
+        torch.testing.assert_close(fast(model, x, log), step(twin, expected_x, []))
+        settle()
+        assert log == ["before", "after"] and torch.equal(x, expected_x)
+        torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    assert len(backend.runs) - before == len(backend.compiles) == 3
+
+
+def test_the_compile_is_for_a_cache_as_the_call_found_it():
+    class Cache:
+        def __init__(self):
+            self.layers = [{"keys": None}]
+
+    def attend(x, cache):
+        layer = cache.layers[0]
+        layer["keys"] = x if layer["keys"] is None else torch.cat([layer["keys"], x])
+        return layer["keys"].sum()
+
+    backend = in_the_background()
+    fast = compile_in_background(attend, backend=backend)
+    assert rounds(2, lambda: fast(X, Cache())) == X.sum()
+    backend.expect(compiles=1, runs=1)
+
+
+def test_an_argument_that_is_also_a_global_is_never_taken_for_two(inline_reasons):
+    shared = []
+
+    def count(x, items):
+        items.append(1)
+        return x * len(shared)
+
+    backend = Backend()
+    fast = compile_in_background(count, backend=backend)
+    for _ in range(3):
+        shared.clear()
+        assert torch.equal(fast(X, shared), X)
+        settle()
+    assert backend.runs and "in another way" in inline_reasons()[0]
+
+
+def test_generate_with_a_cache():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(
+        n_layer=1, n_head=2, n_embd=16, vocab_size=50, bos_token_id=0, eos_token_id=None
+    )
+    model, backend = transformers.GPT2LMHeadModel(config).eval(), in_the_background()
+
+    def generate():
+        return model.generate(torch.tensor([[1, 2, 3]]), max_new_tokens=4, do_sample=False, pad_token_id=0)
+
+    expected = generate()
+    model.forward = compile_in_background(model.forward, backend=backend)
+    for _ in range(4):
+        before = len(backend.runs)
+        assert torch.equal(generate(), expected)
+        settle()
+    assert len(backend.runs) - before == 4
+
+
+def test_no_random_stream_is_drawn_from_or_rewound(held):
+    def draws_too(graph, inputs):
+        torch.rand(5)
+        return held(graph, inputs)
+
+    def draw():
+        return torch.rand(1).item(), random.random()
+
+    torch.manual_seed(0), random.seed(0)
+    expected = [draw() for _ in range(3)]
+    fast = compile_in_background(double, backend=draws_too)
+    torch.manual_seed(0), random.seed(0)
+    fast(X)
+    drawn = [draw()]
+    wait(held.began)
+    drawn.append(draw())
+    held.resume.set()
+    settle()
+    assert [*drawn, draw()] == expected
+    state = random.getstate()
+    random.random()
+    random.setstate(state)
+    assert random.getstate() == state
+
+
+class Halves(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        return result / 2 if function is torch.sin else result
+
+
+STATES = {
+    "no_grad": torch.no_grad,
+    "inference_mode": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu", dtype=torch.float16),
+    "function mode": Halves,
+}
+
+
+@pytest.mark.parametrize("state", STATES)
+def test_compiled_code_is_reached_in_the_callers_state(state):
+    weight, backend = torch.ones(3, 3, requires_grad=True), in_the_background()
+
+    def project(x):
+        return torch.sin(x @ weight)
+
+    def call(function):
+        with STATES[state]():
+            return function(X)
+
+    fast = compile_in_background(project, backend=backend)
+    result, expected = rounds(2, lambda: call(fast)), call(project)
+    torch.testing.assert_close(result, expected)
+    assert result.requires_grad == expected.requires_grad
+    backend.expect(compiles=1, runs=1)
+
+
+def test_the_compile_has_the_callers_settings():
+    seen = []
+    backend = Backend(on_compile=lambda: seen.append(torch._dynamo.config.recompile_limit))
+    fast = compile_in_background(double, backend=backend, dynamic=True)
+    with torch._dynamo.config.patch(recompile_limit=77):
+        fast(X)
+    settle()
+    fast(torch.ones(5, 7))
+    assert seen == [77]
+    backend.expect(compiles=1, runs=1)
+
+
+def test_the_backward_pass_waits_for_no_compile():
+    compiled_on = []
+
+    def compiler(graph, inputs):
+        compiled_on.append(threading.current_thread())
+        return torch._functorch.aot_autograd.make_boxed_func(graph.forward)
+
+    backend = torch._dynamo.backends.common.aot_autograd(fw_compiler=compiler, bw_compiler=compiler)
+    fast, x = (
+        compile_in_background(lambda x: x.sin().sin().sum(), backend=backend),
+        X.clone().requires_grad_(),
+    )
+    loss = rounds(2, lambda: fast(x))
+    loss.backward(retain_graph=True)
+    loss.backward()
+    torch.testing.assert_close(x.grad, 2 * X.sin().cos() * X.cos())
+    assert len(compiled_on) == 2 and threading.current_thread() not in compiled_on
+
+
+def test_a_compiles_error_reaches_each_later_caller():
+    def breaks(x):
+        torch._dynamo.graph_break()
+        return x + 1
+
+    fast = compile_in_background(breaks, backend="eager", fullgraph=True)
+    assert torch.equal(rounds(1, lambda: fast(X)), X + 1)
+    for _ in range(2):
+        with pytest.raises(torch._dynamo.exc.Unsupported):
+            fast(X)
+
+
+def test_a_bad_request_makes_no_other_wait():
+    backend = in_the_background()
+    fast = compile_in_background(lambda x: x @ X, backend=backend)
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        fast(X)
+    settle()
+    rounds(2, lambda: fast(X.T))
+    backend.expect(compiles=1, runs=1)
+
+
+def test_the_recompile_limit_holds():
+    backend = in_the_background()
+    fast = compile_in_background(double, backend=backend, dynamic=False)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for size in range(2, 7):
+            assert torch.equal(rounds(2, lambda size=size: fast(torch.ones(size))), torch.full([size], 2.0))
+    backend.expect(compiles=2, runs=2)
+
+
+def test_a_setting_that_a_block_makes_for_the_process_is_compiled_in_the_call(held, inline_reasons):
+    compile_in_background(torch.neg, backend=held)(X)
+    wait(held.began)
+    backend = Backend()
+    fast = compile_in_background(double, backend=backend)
+
+    def call():
+        with sdpa_kernel(SDPBackend.MATH):
+            return fast(X)
+
+    call()
+    held.resume.set()
+    settle()
+    call()
+    backend.expect(compiles=1, runs=1)
+    assert "process-wide settings" in inline_reasons()[0]
+    assert any("process-wide settings" in each["message"] for each in torchfix_fx.report()["findings"])
+
+
+def test_state_that_only_the_caller_sees_is_compiled_in_the_call(inline_reasons):
+    class Own(threading.local):
+        factor = 1
+
+    own, backend = Own(), Backend()
+    own.factor = 5
+    fast = compile_in_background(lambda x: x * own.factor, backend=backend)
+    for _ in range(5):
+        assert torch.equal(rounds(1, lambda: fast(X)), X * 5)
+    assert backend.runs and inline_reasons()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_replays_the_code_that_it_ran(reentrant, inline_reasons):
+    backend, x = Backend("aot_eager"), X.clone().requires_grad_()
+    loss = checkpoint(
+        compile_in_background(lambda x: x.sin().exp(), backend=backend), x, use_reentrant=reentrant
+    )
+    settle()
+    loss.sum().backward()
+    torch.testing.assert_close(x.grad, X.sin().exp() * X.cos())
+    assert len(backend.runs) == 2 and "checkpoint" in inline_reasons()[0]
+
+
+def test_an_optimizer_is_compiled_in_the_call(inline_reasons):
+    def train(wrap):
+        weight = torch.ones(3, requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.1, momentum=0.9)
+        weight.grad = X[1]
+        rounds(4, wrap(optimizer.step))
+        return weight
+
+    backend = Backend()
+    torch.testing.assert_close(
+        train(lambda step: compile_in_background(step, backend=backend)), train(lambda step: step)
+    )
+    assert backend.runs and "optimizer" in inline_reasons()[0]
+
+
+def test_ddp_is_compiled_in_the_call(tmp_path, inline_reasons):
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        backend, layer = Backend(), torch.nn.Linear(3, 1)
+        model = torch.nn.parallel.DistributedDataParallel(compile_in_background(layer, backend=backend))
+        model(X).sum().backward()
+        assert backend.runs and torch.equal(layer.weight.grad[0], X.sum(0)) and "ranks" in inline_reasons()[0]
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_compiled_function_inside_an_eager_call_does_not_wait(held):
+    inner = torch.compile(double, backend=Backend(on_compile=pytest.fail))
+    fast = compile_in_background(lambda x: inner(x) + 1, backend=held)
+    assert torch.equal(fast(X), X * 2 + 1)
+    held.resume.set()
+    assert torch.equal(rounds(2, lambda: fast(X)), X * 2 + 1)
+
+
+def test_cond_inside_an_eager_call_has_its_gradients():
+    weight = torch.ones(3, requires_grad=True)
+    fast = compile_in_background(
+        lambda x: torch.cond(x.sum() > 0, lambda x: x * weight, lambda x: x - weight, (x,)), backend="eager"
+    )
+    fast(X).sum().backward()
+    assert torch.equal(weight.grad, X.sum(0))
+
+
+@pytest.mark.parametrize("wrap", ["plain", "checkpoint", "reentrant checkpoint", "compiled", "cached"])
+def test_flex_attention_is_compiled_inside_an_eager_call(wrap, recwarn):
+    backend, query = Backend(), torch.randn(1, 1, 8, 16)
+    flex = {
+        "compiled": torch.compile(flex_attention, backend=backend),
+        "cached": torchfix_fx.compiled_flex_attention("cpu", backend=backend),
+    }.get(wrap, flex_attention)
+
+    def attend(scale):
+        return flex(query, query, query) * scale
+
+    def model(scale):
+        return (
+            checkpoint(attend, scale, use_reentrant="reentrant" in wrap)
+            if "checkpoint" in wrap
+            else attend(scale)
+        )
+
+    scale = torch.ones((), requires_grad=True)
+    result = compile_in_background(model, backend=backend)(scale)
+    result.sum().backward()
+    torch.testing.assert_close(result, torch.nn.functional.scaled_dot_product_attention(query, query, query))
+    assert len(backend.runs) == (2 if "checkpoint" in wrap else 1)
+    assert not [each for each in recwarn if "without torch.compile" in str(each.message)]
+
+
+def test_flex_attention_by_itself_is_compiled_in_the_call():
+    backend, query = Backend(), torch.randn(1, 1, 8, 16)
+    fast = compile_in_background(flex_attention, backend=backend, fullgraph=True)
+    fast(query, query, query), fast(query, query, query)
+    backend.expect(compiles=1, runs=2)
+
+
+def test_a_call_that_raises_is_over():
+    backend = in_the_background()
+    with contextlib.suppress(ZeroDivisionError):
+        compile_in_background(lambda x: x + 1 / 0, backend="eager")(X)
+    fast = compile_in_background(double, backend=backend)
+    rounds(2, lambda: fast(X))
+    backend.expect(compiles=1, runs=1)
+
+
+def test_the_backlog_is_bounded_and_lets_go_of_the_tensors(held):
+    kept = []
+    for number in range(6):
+        function = types.FunctionType(double.__code__.replace(co_name=f"double_{number}"), globals())
+        fast = compile_in_background(function, backend=lambda *args: held(args[0], []), dynamic=True)
+        for size in range(2, 22):
+            x = torch.ones(size)
+            kept.append(weakref.ref(x))
+            fast(x)
+    del x
+    assert torchfix_fx.report()["pending_compiles"] == sum(each() is not None for each in kept) == 32
+    gc.disable()
+    try:
+        held.resume.set()
+        settle()
+        assert not any(each() is not None for each in kept)
+    finally:
+        gc.enable()
+
+
+def test_a_reset_drops_what_is_pending(held):
+    fast = compile_in_background(double, backend=held, dynamic=False)
+    fast(X), fast(X[0])
+    wait(held.began)
+    reset = threading.Thread(target=torch.compiler.reset)
+    reset.start()
+    held.resume.set()
+    reset.join(SECONDS)
+    settle()
+    assert not reset.is_alive() and not torch._dynamo.eval_frame._debug_get_cache_entry_list(double.__code__)
+    assert torch.equal(rounds(2, lambda: fast(X)), X * 2) and len(held.runs) == 1
