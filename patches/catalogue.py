@@ -41,8 +41,10 @@ PATCHES = [
     Patch("checked-compiles", "dynamo", after=DYNAMO, since="2.7", opt_in=True, completed_by=UNSEEN, matters=SUPPORT),
     # It comes early so that its hooks run before any other waits for a lock.
     Patch("background-worker", "background", after=DYNAMO, since="2.7", opt_in=True,
-          requires=[SECOND_THREAD, "checked-compiles"], completed_by=[*BESIDE_A_COMPILE, "background-flex"],
-          matters=WITH_THREADS),
+          requires=[SECOND_THREAD, "checked-compiles"], matters=WITH_THREADS,
+          completed_by=[*BESIDE_A_COMPILE, "background-backward", "background-flex"]),
+    Patch("background-backward", "background", after=AOT, since="2.7", opt_in=True,
+          requires=["background-worker"], matters=SUPPORT),
     Patch("background-flex", "background", after="torch.nn.attention.flex_attention", since="2.7", opt_in=True,
           requires=["background-worker"], matters=SUPPORT),
     Patch("background-compile", "background", after=DYNAMO, since="2.7", opt_in=True, requires=["background-worker"]),

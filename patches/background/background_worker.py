@@ -16,7 +16,6 @@ Assumes: C++ keeps the callback's answer until the frame has ended. So the answe
 from __future__ import annotations
 
 import atexit
-import copy
 import inspect
 import sys
 import weakref
@@ -32,7 +31,6 @@ from torchfix_fx.editing.edits import SET
 from torchfix_fx.isolation import compiling_threads, forks, frames
 from torchfix_fx.log import warn_once
 from torchfix_fx.native import ThreadLocal
-from torchfix_fx.patches.autograd import compiled_functions
 from torchfix_fx.patches.background import caller_state, job
 from torchfix_fx.patches.background.backlog import Backlog, Pending
 from torchfix_fx.patches.background.job import Job, NeedsCaller
@@ -240,25 +238,12 @@ def _forget_on_reset() -> AroundHook:
     _setbacks.clear()
 
 
-def _compile_the_backward_graph(compiled_fn: object, aot_config: Any) -> AroundHook:
-    """From torch 2.10 there is a setting for this."""
-    function: Any = getattr(compiled_fn, "__self__", None)
-    if job.this_thread.job and getattr(function, "compiled_bw", True) is None:
-        lazy = function._lazy_backward_info
-        graph = copy.deepcopy(lazy.bw_module)
-        function.compiled_bw = faults.for_the_program(aot_config.bw_compiler, graph, lazy.placeholder_list)
-    yield
-
-
 def apply(edits: Edits) -> None:
     dynamo, callback = sys.modules["torch._dynamo"], sys.modules[CONVERT].CatchErrorsWrapper
     edits.surround(callback.__init__)(_mark_callback)
     edits.surround(callback.__call__, part="compile_lock")(_on_a_miss)
     edits.surround(dynamo.reset_code_caches)(_forget_on_reset)
     edits.surround(dynamo.reset)(_forget_on_reset)
-    if not hasattr(sys.modules["torch._functorch.config"], "force_non_lazy_backward_lowering"):
-        wrapper = sys.modules[compiled_functions.MODULE].RuntimeWrapper
-        edits.surround(wrapper.post_compile)(_compile_the_backward_graph)
     checked_compiles.use(edits, _check_the_compile, first=True)
     edits.register(forks.after_fork, backlog.forget_all)
     atexit.register(backlog.close)
@@ -274,5 +259,4 @@ TARGETS = [
     Target("torch._dynamo:reset_code_caches", ""),
     Target("torch._dynamo.types:ConvertFrameReturn"),
     Target("torch._functorch.config:donated_buffer"),
-    Target(f"{compiled_functions.MODULE}:RuntimeWrapper.post_compile", until="2.10"),
 ]

@@ -16,6 +16,7 @@ import torch
 
 from torchfix_fx.isolation import compiling_threads, threads
 from torchfix_fx.native import ThreadLocal
+from torchfix_fx.patches.background import background_backward
 from torchfix_fx.patches.background.caller_state import CallerState
 from torchfix_fx.patches.background.snapshot import Snapshot
 from torchfix_fx.patches.dynamo import compile_once, python_rewinds
@@ -75,7 +76,7 @@ class Job(Check):
             stack.enter_context(switch_interval.shortened())
             stack.enter_context(stream.Use(stream.seeded(0)))
             self.caller_state.take_on(stack)
-            stack.enter_context(_with_its_backward_graph())
+            stack.enter_context(background_backward.compiled_at_once())
             self._check_the_call()
             self.frame.f_locals = self.snapshot.restore()
             self.copied = set(map(id, self.snapshot.copies.values()))
@@ -106,6 +107,8 @@ class Job(Check):
             raise Cancelled
         if id(value) in self.snapshot.copies:  # Dynamo would take it and its copy for two objects.
             raise NeedsCaller("it changes an argument that it also reaches in another way")
+        if issubclass(type(value), ThreadLocal):
+            raise NeedsCaller("it reads a threading.local")
         if issubclass(type(value), torch.optim.Optimizer):
             raise NeedsCaller("compiling an optimizer's step changes the optimizer")
 
@@ -120,14 +123,6 @@ class Job(Check):
             raise NeedsCaller("Dynamo leaves it uncompiled")
         elif result.apply_to_code:
             torch._C._dynamo.eval_frame.set_code_exec_strategy(self.code, result.frame_exec_strategy)
-
-
-def _with_its_backward_graph() -> Any:
-    """Or the first backward pass would wait for that compile. background_worker.py does it for torch 2.7 to 2.9."""
-    config = sys.modules["torch._functorch.config"]
-    # A graph that reuses its saved tensors' memory refuses retain_graph=True. Only the first backward pass could tell.
-    settings = {"donated_buffer": False, "force_non_lazy_backward_lowering": True}
-    return config.patch({name: value for name, value in settings.items() if hasattr(config, name)})
 
 
 def _add_to_the_cache(code: Any, callback: object, result: object) -> None:

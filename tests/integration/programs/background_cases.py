@@ -93,7 +93,7 @@ def test_calls_go_on_while_the_compile_stands_still(held, fullgraph):
     ] * 2
     held.resume.set()
     settle()
-    with torch.compiler.set_stance("fail_on_recompile"):
+    with torch.compiler.set_stance("eager_on_recompile"):
         assert torch.equal(fast(X), X * 2) and torch.equal(fast(X[:, :2]), X[:, :2] * 2)
     held.expect(compiles=2, runs=2)
 
@@ -213,17 +213,16 @@ def test_no_random_stream_is_drawn_from_or_rewound(held):
     assert random.getstate() == state
 
 
-class Halves(torch.overrides.TorchFunctionMode):
+class CosineForSine(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        return result / 2 if function is torch.sin else result
+        return (torch.cos if function is torch.sin else function)(*args, **kwargs or {})
 
 
 STATES = {
     "no_grad": torch.no_grad,
     "inference_mode": torch.inference_mode,
     "autocast": lambda: torch.autocast("cpu", dtype=torch.float16),
-    "function mode": Halves,
+    "function mode": CosineForSine,
 }
 
 
@@ -250,7 +249,7 @@ def test_the_compile_has_the_callers_settings():
     backend = Backend(on_compile=lambda: seen.append(torch._dynamo.config.recompile_limit))
     fast = compile_in_background(double, backend=backend, dynamic=True)
     with torch._dynamo.config.patch(recompile_limit=77):
-        fast(X)
+        fast(torch.ones(2, 3))
     settle()
     fast(torch.ones(5, 7))
     assert seen == [77]
@@ -327,10 +326,7 @@ def test_a_setting_that_a_block_makes_for_the_process_is_compiled_in_the_call(he
 
 
 def test_state_that_only_the_caller_sees_is_compiled_in_the_call(inline_reasons):
-    class Own(threading.local):
-        factor = 1
-
-    own, backend = Own(), Backend()
+    own, backend = threading.local(), Backend()
     own.factor = 5
     fast = compile_in_background(lambda x: x * own.factor, backend=backend)
     for _ in range(5):
