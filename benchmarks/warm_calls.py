@@ -23,7 +23,7 @@ X, LAYERS = (
     torch.ones(4, 16),
     torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU(), torch.nn.Linear(16, 16)),
 )
-SET_UPS = {"stock": torchfix_fx.revert, "patched": lambda: None, "watched": torchfix_fx.watch}
+SET_UPS = {"stock": torchfix_fx.revert, "watched": torchfix_fx.watch}
 
 
 def trivial(x):
@@ -39,12 +39,15 @@ def serve_bursts(pipe, side, function, options, threads):
         for _ in range(CALLS // threads):
             compiled(X)
 
-    SET_UPS[side]()
+    if side in SET_UPS:
+        SET_UPS[side]()
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # Two cores are never quite alike.
-    compiled = torch.compile(
+    compile_it = torchfix_fx.compile_in_background if side == "background" else torch.compile
+    compiled = compile_it(
         FunctionType(function.__code__.replace(), globals()), backend="aot_eager", **options
     )
     compiled(X)
+    torchfix_fx.wait_for_compiles()
     with ThreadPoolExecutor(threads) as pool:
         while pipe.recv():
             began = time.process_time()
@@ -95,6 +98,7 @@ def main():
     compare("`x + 1`, `dynamic=False, fullgraph=True`", ("stock", "patched"), dynamic=False, fullgraph=True)
     compare("three layers", ("stock", "patched"), model)
     compare("`x + 1`", ("patched", "watched"))
+    compare("`x + 1`", ("patched", "background"))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ CONFIG, AT_ONCE = "torch._functorch.config", "force_non_lazy_backward_lowering"
 @context
 def compiled_at_once() -> AroundHook:
     config = sys.modules[CONFIG]
-    # A graph that reuses the memory of its saved tensors refuses retain_graph=True, and it is too early to rule that out.
+    # A graph that reuses the memory of its saved tensors refuses retain_graph=True, which may yet be asked for.
     settings = {"donated_buffer": False} | ({AT_ONCE: True} if hasattr(config, AT_ONCE) else {})
     with config.patch(settings), Block({AT_ONCE: True}, reach="nobody"):
         yield

@@ -77,7 +77,7 @@ class _Function(NamedTuple):
 
 
 class _Setbacks(NamedTuple):
-    count: int = 0
+    in_a_row: int = 0
     reason_for_inline: str | None = None
 
 
@@ -87,7 +87,7 @@ _setbacks: dict[object, _Setbacks] = {}
 
 
 def _note_the_end(function: object, error: BaseException | None) -> None:
-    count = _setbacks.pop(function, _Setbacks()).count + 1
+    count = _setbacks.pop(function, _Setbacks()).in_a_row + 1
     if error is None:
         return
     if isinstance(error, Changed):
@@ -159,7 +159,9 @@ def _compile_inline(frame: Any, function: _Function, setbacks: _Setbacks, reason
     warn_once(f"{_name_of(frame)} is compiled in the call, not in the background, because {reason}.")
     events.emit("compiled-inline", name=_name_of(frame), reason=reason)
     try:
-        this_thread.checks_its_compile = setbacks.count >= ATTEMPTS  # What kept changing may go on doing so.
+        this_thread.checks_its_compile = (
+            setbacks.in_a_row >= ATTEMPTS
+        )  # What kept changing may go on doing so.
         yield
     finally:
         this_thread.checks_its_compile = False

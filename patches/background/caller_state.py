@@ -119,7 +119,7 @@ def _is_distributed() -> bool:
 
 
 def _may_be_replayed() -> bool:
-    """A checkpoint runs its function under hooks for saved tensors, or in an autograd.Function, and again in backward."""
+    """A checkpoint runs its function under saved-tensor hooks or in an autograd.Function, and again in backward."""
     is_in_a_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
     if is_in_a_function or torch._C._current_graph_task_id() != -1:
         return True

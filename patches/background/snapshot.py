@@ -1,7 +1,7 @@
 """Remembers a call's arguments as they were, since the call goes on to change them: it may append to a cache.
 
-Lists, dicts and plain objects are remembered, as far down as they go. Tensors, modules and all else are only referred to.
-Whatever is still the same when the compile begins is used as it is, and only the rest is rebuilt as a copy.
+Lists, dicts and plain objects are remembered, as far down as they go. Tensors, modules and all else are only
+referred to. Whatever is still the same when the compile begins is used as it is, and the rest is rebuilt as a copy.
 """
 
 from collections import OrderedDict, defaultdict, deque

@@ -1,8 +1,8 @@
 """Lets other patches find out whether the program changed anything that a compile depends on while it ran.
 
 Symptom: none by itself. steady-compiles and background-worker use it.
-Cause: Dynamo builds its guards last, from the objects as they are by then. After a `model.eval()` on another thread, the
-    old graph gets the new guards, for good.
+Cause: Dynamo builds its guards last, from the objects as they are by then. After a `model.eval()` on another thread,
+    the old graph gets the new guards, for good.
 Upstream: no report known.
 Remove: when Dynamo builds each guard from the value that it traced.
 

@@ -12,7 +12,8 @@ import torch
 
 BY_VALUE = (type(None), bool, int, str, bytes, range, torch.device)
 _BY_TEXT = (float, complex, slice)  # nan is not equal to itself, and 0.0 is equal to -0.0.
-_SEQUENCES = (tuple, list, deque, set, frozenset, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+_SEQUENCES = (tuple, list, deque, set, frozenset, *_VIEWS)
 _NESTING = 3
 
 

@@ -35,7 +35,7 @@ def compile_until_steady(compile_checked: Callable[[Check], Any]) -> Any:
 
 
 def run_eagerly_once() -> Any:
-    """An answer for Dynamo's callback. The frame and all that it calls run as they are, and the next call asks again."""
+    """An answer for Dynamo's callback: the frame and all that it calls run as they are. The next call asks again."""
     eval_frame, types = torch._C._dynamo.eval_frame, sys.modules["torch._dynamo.types"]
     # From torch 2.12, a call with fullgraph=True raises unless it has counted a compiled frame.
     if set_count := getattr(eval_frame, "set_fullgraph_compiled_frame_count", None):

@@ -68,10 +68,10 @@ def eager_answers(name):
     return {text: tokenizer.decode([token]) for text, token in zip(PROMPTS, tokens, strict=True)}
 
 
-def test_server_loads_a_second_model_under_load(models):
-    def post(path, text):
+def test_server_loads_a_second_model_under_load(models, eventually):
+    def post(path, text, method="POST"):
         with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=200)) as connection:
-            connection.request("POST", path, text)
+            connection.request(method, path, text)
             return json.load(connection.getresponse())
 
     def client(text):
@@ -87,13 +87,13 @@ def test_server_loads_a_second_model_under_load(models):
             port = int(Task(server.stdout.readline).result(300).split()[-1])
             clients = {text: Task(client, text) for text in PROMPTS}
             assert post("/load", "1") == {"model": models[1]}
+            eventually(lambda: post("/ready", None, "GET")["ready"], seconds=300)
             loaded.set()
             for text, task in clients.items():
                 replies = task.result(200)
                 assert {each["model"] for each in replies} == set(models)
-                assert all(
-                    each["compiled"] and each["next"] == expected[each["model"]][text] for each in replies
-                )
+                assert all(each["next"] == expected[each["model"]][text] for each in replies)
+                assert replies[-1]["compiled"]
         finally:
             loaded.set()
             server.kill()

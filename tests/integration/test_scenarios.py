@@ -49,6 +49,7 @@ def test_only_the_expected_symptom_counts(limit, stock, patched, verdict):
 SUPPORTING = (
     *("config-in-dynamo", "config-in-export", "config-in-pools", "helpers", "helpers-in-thread-pool"),
     *("fake-device-guard", "mock-patch", "second-thread", "streams-in-inductor", "unseen-by-dynamo"),
+    *("background-backward", "background-flex", "checked-compiles", "python-rewinds"),
 )
 
 

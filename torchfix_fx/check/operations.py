@@ -20,7 +20,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode, is_in_torch_dispatch_mode
 
-from torchfix_fx.check.harness import Backend
+import torchfix_fx
+from torchfix_fx.check.harness import Backend, expect
 from torchfix_fx.check.scenarios.activities import Pausing
 
 X = torch.linspace(-1, 1, 8).view(2, 4)
@@ -168,9 +169,9 @@ def _compiling(net: Net) -> Operations:
     def step(x: Any) -> Any:
         return x @ x.T, torch.compiler.is_dynamo_compiling()
 
-    def compile_anew(backend: Any) -> Any:
+    def compile_anew(backend: Any, compile_it: Any = torch.compile) -> Any:
         """A function that Dynamo has not seen, so that it compiles."""
-        return torch.compile(FunctionType(step.__code__.replace(), globals()), backend=backend)
+        return compile_it(FunctionType(step.__code__.replace(), globals()), backend=backend)
 
     def infer(compiled: Any) -> object:
         product, was_compiled = compiled(X)
@@ -184,6 +185,14 @@ def _compiling(net: Net) -> Operations:
     def warm_call() -> object:
         runs = len(backend.runs)
         return _values(warm(X)), len(backend.runs) > runs, len(backend.compiles) <= 1 + len(resets)
+
+    def until_it_is_compiled(step: Callable[[Any], Any]) -> object:
+        fast, deadline = compile_anew("aot_eager", torchfix_fx.compile_in_background), time.monotonic() + 150
+        _, *first_values = step(fast)
+        while not (result := step(fast))[0]:
+            expect(time.monotonic() < deadline, "the compile in the background never came")
+            torchfix_fx.wait_for_compiles(0.1)
+        return first_values, result
 
     def reset() -> None:
         resets.append(None)
@@ -210,7 +219,11 @@ def _compiling(net: Net) -> Operations:
         "interrupted compile": Operation(SELDOM, interrupted_compile),
         "warm call": Operation(OFTEN, warm_call),
     }
-    return operations | ({"reset": Operation(RARELY, reset)} if torch.__version__ >= "2.7" else {})
+    if torch.__version__ >= "2.7":
+        operations["reset"] = Operation(RARELY, reset)
+        operations["background compile"] = Operation(SELDOM, lambda: until_it_is_compiled(infer))
+        operations["background compile and train"] = Operation(RARELY, lambda: until_it_is_compiled(train))
+    return operations
 
 
 def _eager(net: Net) -> Operations:

@@ -18,6 +18,7 @@ from torchfix_fx.check.harness import Scenario
 from torchfix_fx.check.scenarios import SCENARIOS
 from torchfix_fx.check.worker import FAULT, NOT_APPLICABLE, OK
 from torchfix_fx.editing.declaration import covers
+from torchfix_fx.environment import items_of
 from torchfix_fx.patches.catalogue import PATCHES
 from torchfix_fx.settings import normalise
 
@@ -47,6 +48,9 @@ def _names_of(scenario: Scenario) -> set[str]:
 def environment(gpu: bool = False) -> dict[str, str]:
     env = {**os.environ, "OMP_NUM_THREADS": "1"}
     env.pop("PYTHONWARNINGS", None)
+    # The scenarios count on torch.compile to compile in the call.
+    enabled = [each for each in items_of("TORCHFIX_FX_ENABLE") if normalise(each) != "background-compile"]
+    env["TORCHFIX_FX_ENABLE"] = ",".join(enabled)
     if not gpu:
         env["CUDA_VISIBLE_DEVICES"] = ""  # A process that has touched a GPU can't fork.
     return env

@@ -14,6 +14,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import torchfix_fx
 from torchfix_fx.check import global_state, operations
 from torchfix_fx.check.harness import Task
 from torchfix_fx.check.runner import environment
@@ -72,9 +73,11 @@ def run(seconds: float, seed: int) -> dict[str, Any]:
         for name, result in results.items():
             compare(name, result)
         faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True)
+        torchfix_fx.wait_for_compiles()
         before, deadline = global_state.snapshot(), time.monotonic() + seconds
         _on_threads(draws, faults)
     if not faults:
+        torchfix_fx.wait_for_compiles()
         after = global_state.snapshot()
         faults += [
             f"{name} is now {now!r}, not {before[name]!r}"

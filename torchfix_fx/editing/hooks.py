@@ -24,7 +24,6 @@ from typing import Any
 
 from torchfix_fx.editing import faults
 
-
 EVERY_ARGUMENT = "every_argument"
 
 

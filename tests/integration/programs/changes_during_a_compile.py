@@ -121,12 +121,12 @@ KINDS = {
     "int": attribute(2, 5, times),
     "float": attribute(2.0, 5.0, times),
     "string": attribute("a", "b", lambda x: x + 1 if STATE.value == "a" else x - 1),
-    "None": attribute(None, X, lambda x: x if STATE.value is None else x + STATE.value),
+    "None": attribute(None, X, lambda x: -x if STATE.value is None else x + STATE.value),
     "enum": attribute(Mode.ADD, Mode.MULTIPLY, lambda x: x + 3 if STATE.value is Mode.ADD else x * 3),
     "tuple": attribute((1, 2), (1, 5), total),
     "dtype": attribute(torch.float16, torch.float64, lambda x: (x / 7).to(STATE.value).float()),
     "torch function": attribute(torch.sin, torch.cos, call),
-    "builtin": attribute(operator.neg, operator.pos, call),
+    "builtin": attribute(operator.neg, abs, call),
     "function": attribute(lambda x: x + 1, lambda x: x * 4, call),
     "method": attribute(Adds().apply, Triples().apply, call),
     "object": attribute(Adds(), Triples(), lambda x: STATE.value.apply(x)),
@@ -213,7 +213,7 @@ def try_kind(name, stride):
             wrong.append((name, step, later))
 
 
-logging.disable(logging.WARNING)
+logging.disable(logging.ERROR)
 compile_it = {"background": torchfix_fx.compile_in_background, "inline": torch.compile}[sys.argv[1]]
 compile_it(torch.neg)  # The package's patches go on first.
 steps, results, wrong = Steps(), Counter(), []

@@ -5,6 +5,7 @@ They are the one source for the tests, `torchfix-fx check` and the support table
 
 from torchfix_fx.check.harness import SCENARIOS
 from torchfix_fx.check.scenarios import (
+    background,
     block_ends,
     capture,
     compiling,
@@ -31,6 +32,7 @@ from torchfix_fx.check.scenarios import (
 
 __all__ = [
     "SCENARIOS",
+    "background",
     "block_ends",
     "capture",
     "compiling",

@@ -1,0 +1,71 @@
+"""Compiles in the background, and changes to a model during a compile."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import torchfix_fx
+from torchfix_fx.check.harness import (
+    WAIT_SECONDS,
+    Backend,
+    Pause,
+    beside,
+    expect,
+    expect_close,
+    needs,
+    scenario,
+    wait,
+)
+
+GROUP = "background"
+WAITED = "the request waited for its compile"
+X = torch.arange(4.0)
+
+
+def _answers_before_its_compile(compile_it: Callable[..., Any]) -> None:
+    needs(torch.__version__ >= "2.7", "torch 2.7 or later")
+    caller, has_answered = threading.current_thread(), threading.Event()
+
+    def stand_still() -> None:
+        expect(threading.current_thread() is not caller, WAITED)
+        wait(has_answered)
+
+    backend = Backend("aot_eager", on_compile=stand_still)
+    fast = compile_it(lambda x: x.sin() + 1, backend=backend, fullgraph=True)
+    expect_close(fast(X), X.sin() + 1)
+    has_answered.set()
+    expect(torchfix_fx.wait_for_compiles(WAIT_SECONDS), "hung: the compile never ended")
+    expect_close(fast(X), X.sin() + 1)
+    backend.expect(compiles=1, runs=1)
+
+
+@scenario("background-worker", symptom=WAITED)
+def request_with_a_new_shape() -> None:
+    _answers_before_its_compile(torchfix_fx.compile_in_background)
+
+
+@scenario("background-compile", symptom=WAITED)
+def request_with_a_new_shape_in_a_library() -> None:
+    _answers_before_its_compile(torch.compile)
+
+
+@scenario("steady-compiles", symptom="wrong values|Guard failed")
+def eval_during_another_threads_compile() -> None:
+    needs(torch.__version__ >= "2.7", "torch 2.7 or later")
+    model, compiled = torch.nn.Dropout(1.0), list[Any]()
+
+    def first_call(pause: Pause) -> None:
+        compiled.append(torch.compile(lambda x: model(x) + 1, backend=backend))
+        backend.on_compile = pause
+        compiled[0](X)
+
+    backend = Backend()
+    with beside(first_call):
+        model.eval()
+    runs = len(backend.runs)
+    expect_close(compiled[0](X), X + 1)
+    expect(len(backend.runs) == runs + 1, "it ran uncompiled")
