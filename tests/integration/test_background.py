@@ -39,7 +39,7 @@ def test_cases():
 
 
 def test_no_change_during_a_compile_gives_wrong_code():
-    results = json.loads(run(PROGRAMS / "changes_during_a_compile.py", "background", "17"))
+    results = json.loads(run(PROGRAMS / "changes_during_a_compile.py", "background", "29"))
     assert results["kinds"] >= 20 and results["trials"] > 200
     assert not results["wrong"] and "errors" not in results
 

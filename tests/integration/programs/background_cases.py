@@ -462,3 +462,41 @@ def test_a_reset_drops_what_is_pending(held):
     settle()
     assert not reset.is_alive() and not torch._dynamo.eval_frame._debug_get_cache_entry_list(double.__code__)
     assert torch.equal(rounds(2, lambda: fast(X)), X * 2) and len(held.runs) == 1
+
+
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+@needs_a_gpu
+def test_a_training_step_on_a_side_stream_of_a_gpu():
+    model, stream, seen = torch.nn.Linear(3, 3).cuda(), torch.cuda.Stream(), []
+    backend = Backend("inductor", on_compile=lambda: seen.append(torch.cuda.current_stream()))
+    fast, x = compile_in_background(lambda x: model(x).float().sin().sum(), backend=backend), X.cuda()
+    state = torch.cuda.get_rng_state()
+    torch.cuda.synchronize()
+
+    def step():
+        with torch.cuda.stream(stream), torch.autocast("cuda", dtype=torch.bfloat16):
+            return torch.autograd.grad(fast(x), model.weight)[0].cpu()
+
+    torch.testing.assert_close(rounds(1, step), rounds(1, step), rtol=0.05, atol=0.05)
+    backend.expect(compiles=1, runs=1)
+    assert seen == [stream] and torch.equal(state, torch.cuda.get_rng_state())
+
+
+@needs_a_gpu
+def test_cuda_graphs_are_compiled_in_the_call(inline_reasons):
+    fast = compile_in_background(double, mode="reduce-overhead")
+    for _ in range(4):
+        assert torch.equal(fast(X.cuda()).cpu(), X * 2)
+    assert "CUDA graphs" in inline_reasons()[0]
+
+
+@needs_a_gpu
+def test_flex_attention_builds_no_dense_matrix_on_a_gpu():
+    length = 16384
+    query = torch.randn(1, 1, length, 64, device="cuda", dtype=torch.float16, requires_grad=True)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    compile_in_background(lambda q: flex_attention(q, q, q) + 1)(query).sum().backward()
+    assert torch.cuda.max_memory_allocated() - before < length * length * 2
