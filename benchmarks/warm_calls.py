@@ -34,10 +34,12 @@ def model(x):
     return LAYERS(x)
 
 
-def serve_bursts(pipe, side, function, options, threads):
+def serve_bursts(pipe, side, function, options, threads, backward):
     def calls(_):
         for _ in range(CALLS // threads):
-            compiled(X)
+            result = compiled(X)
+            if backward:
+                result.sum().backward()
 
     if side in SET_UPS:
         SET_UPS[side]()
@@ -68,12 +70,12 @@ def median_interval(values):
     return ordered[middle - reach], ordered[middle + reach]
 
 
-def compare(name, sides, function=trivial, threads=1, **options):
+def compare(name, sides, function=trivial, threads=1, backward=False, **options):
     context, ratios, times = multiprocessing.get_context("fork"), [], []
     for _ in range(PAIRS):
         pipes = [context.Pipe() for _ in sides]
         for side, (_, theirs) in zip(sides, pipes, strict=True):
-            arguments = (theirs, side, function, options, threads)
+            arguments = (theirs, side, function, options, threads, backward)
             context.Process(target=serve_bursts, args=arguments, daemon=True).start()
         rounds = [[burst(ours) for ours, _ in pipes] for _ in range(BURSTS)]
         ratios.append(statistics.median(second / first for first, second in rounds))
@@ -98,6 +100,8 @@ def main():
     compare("`x + 1`, `dynamic=False, fullgraph=True`", ("stock", "patched"), dynamic=False, fullgraph=True)
     compare("three layers", ("stock", "patched"), model)
     compare("`x + 1`", ("patched", "watched"))
+    compare("`x + 1`, `fullgraph=True`", ("patched", "watched"), fullgraph=True)
+    compare("three layers, with backward", ("patched", "watched"), model, backward=True)
     compare("`x + 1`", ("patched", "background"))
 
 

@@ -1,6 +1,7 @@
 """Each process of a deployment reports. The servers listen on loopback."""
 
 import json
+import os
 import re
 
 import pytest
@@ -74,3 +75,28 @@ def test_a_servers_workers(server, script, start, eventually, tmp_path):
     for pid in workers:
         assert f"process {pid}: 1 trace" in text
         assert read(tmp_path / f"own.{pid}.json")["counts"]["trace"] == 1
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        pytest.param("os.setuid(65534)", marks=pytest.mark.skipif(os.getuid() != 0, reason="needs root")),
+        "shutil.rmtree(next(Path('temporary').glob('torchfix-fx-*')))",
+        "mock.patch('torch.distributed.get_rank').start(), mock.patch('torch.distributed.is_initialized').start()",
+        "mock.patch('pathlib.Path.write_text').start(), mock.patch('os.replace').start()",
+    ],
+)
+def test_a_finding_gets_out_whatever_the_program_does_first(mishap, script, command, tmp_path):
+    code = f"""
+        import os, shutil, time, torch
+        from pathlib import Path
+        from unittest import mock
+        torch.fx.symbolic_trace(torch.nn.Tanh())
+        {mishap}
+        time.sleep(1)
+        torch.fx.symbolic_trace(torch.nn.Tanh())
+    """
+    (tmp_path / "temporary").mkdir()
+    variables = {"TMPDIR": str(tmp_path / "temporary")} if "rmtree" in mishap else {}
+    report = json.loads(command("run", "--json", "-", script(code), **variables).stdout)
+    assert report["counts"]["trace"] == 2 and not report["failed_patches"]

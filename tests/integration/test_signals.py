@@ -2,7 +2,9 @@
 
 import os
 import pty
+import select
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -109,3 +111,47 @@ def test_the_program_keeps_the_terminal(script, start):
     assert process.communicate(timeout=60)[0] == "True typed\n"
     os.close(keyboard)
     os.close(terminal)
+
+
+def test_a_signal_to_the_group_reaches_a_program_that_has_left_it(script, start, ready):
+    process = start("torchfix-fx", "run", script("\n    import os; os.setpgrp()" + NOTES_SIGNALS))
+    ready()
+    os.killpg(process.pid, signal.SIGHUP)
+    assert process.communicate(timeout=60)[0] == f"{signal.SIGHUP:d}\n"
+
+
+def test_the_programs_own_faulthandler_works_after_it_has_reset_the_signal(script, command):
+    code = """
+        import faulthandler, signal
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        faulthandler.register(signal.SIGUSR1)
+        signal.raise_signal(signal.SIGUSR1)
+    """
+    assert "most recent call first" in command("run", script(code)).stderr
+
+
+def test_a_daemons_files_are_its_own(script, command, tmp_path):
+    code = """
+        import os, signal
+        for number in range(20):
+            if os.fork() == 0:
+                os.closerange(3, 1024)
+                files = [os.open(f"own.{number}.{each}", os.O_WRONLY | os.O_CREAT) for each in range(8)]
+                signal.raise_signal(signal.SIGUSR1)
+                os._exit(0)
+            os.wait()
+    """
+    command("run", script(code))
+    assert [each.read_text() for each in tmp_path.glob("own.*")] == [""] * 160
+
+
+def test_a_pipe_that_the_program_closes_is_closed(script, tmp_path):
+    read_end, write_end = os.pipe()
+    program = script(f"import os; os.close({write_end}); input()")
+    arguments = [Path(sys.executable).with_name("torchfix-fx"), "run", program]
+    with subprocess.Popen(arguments, cwd=tmp_path, stdin=subprocess.PIPE, pass_fds=[write_end]) as process:
+        os.close(write_end)
+        is_closed = select.select([read_end], [], [], 60)[0]
+        process.communicate(b"\n", timeout=60)
+    os.close(read_end)
+    assert is_closed

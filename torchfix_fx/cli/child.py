@@ -23,8 +23,16 @@ _HANDLED = signal.valid_signals() - {signal.Signals[f"SIG{name}"] for name in _O
 _PR_SET_PDEATHSIG = 1
 # A signal doesn't tell whether the whole group got it, as with Ctrl-C. This process of the group, which has all
 # signals blocked, does. It pauses for a sender that goes through the processes one by one, as systemd does.
-_WITNESS = """import signal, sys, time
-for number in map(int, sys.stdin):
+# It forgets a signal that nobody asks about, which was then sent to it and not to the group.
+_WITNESS = """import select, signal, sys, time
+old = set()
+while True:
+    if not select.select([0], [], [], 0.25)[0]:
+        for number in old & signal.sigpending():
+            signal.sigwait([number])
+        old = signal.sigpending()
+        continue
+    number, old = int(sys.stdin.readline() or sys.exit()), set()
     time.sleep(0.02)
     print(number in signal.sigpending() and signal.sigwait([number]) == number, flush=True)"""
 
@@ -72,7 +80,9 @@ class Child:
         self.signals.put(number)
 
     def _forward(self, number: int) -> None:
-        if number == signal.SIGCHLD or self._reached_the_group(number):
+        if number == signal.SIGCHLD:
+            return
+        if self._reached_the_group(number) and os.getpgid(self.process.pid) == os.getpgrp():
             return
         if number != signal.SIGCONT or self.stop_signal is None:  # A later stop cancels it.
             os.kill(self.process.pid, number)
@@ -82,6 +92,14 @@ class Child:
         with suppress(BrokenPipeError):
             self.witness.stdin.write(b"%d\n" % number)
         return self.witness.stdout.readline() == b"True\n"
+
+
+def close_inherited_files() -> None:
+    """The program may close a pipe to say that it is ready, and this process mustn't keep that open."""
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with suppress(OSError):  # The listing's own is gone.
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                os.close(descriptor)
 
 
 def _prepare_child(mask: set[int | signal.Signals]) -> None:

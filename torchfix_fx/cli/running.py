@@ -6,6 +6,7 @@ import argparse
 import importlib.util
 import json
 import os
+import secrets
 import shutil
 import sys
 import sysconfig
@@ -15,9 +16,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from torchfix_fx import environment
-from torchfix_fx.cli.child import Child, end_by_signal
+from torchfix_fx import environment, events
+from torchfix_fx.cli.child import Child, close_inherited_files, end_by_signal
 from torchfix_fx.cli.showing import hook_fires
+from torchfix_fx.editing import faults
 from torchfix_fx.recording import destinations, journal, process
 from torchfix_fx.recording.destinations import PID, Destination, Unusable
 from torchfix_fx.recording.gathering import Gatherer, Report, merged
@@ -76,7 +78,9 @@ def run(options: argparse.Namespace) -> int:
     if options.stock:
         os.environ["TORCHFIX_FX_DISABLE"] = "1"
     with tempfile.TemporaryDirectory(prefix="torchfix-fx-", ignore_cleanup_errors=True) as folder:
-        status, report = _watch(command, Path(folder), options.stall, report_file, trace_file)
+        status, report = _watch(
+            command, Path(folder, secrets.token_hex()), options.stall, report_file, trace_file
+        )
     show(summary(report))
     if failing := [kind for kind in report["counts"] if report["counts"][kind] and kind in options.fail_on]:
         show(f"torchfix-fx: --fail-on: found {', '.join(failing)}")
@@ -99,6 +103,8 @@ def _watch(
         child = Child(command, {**os.environ, environment.RUN_REQUEST: f"{os.getpid()} {request}"})
     except OSError as error:
         raise CannotStart(f"can't run {command[0]}: {error.strerror}") from None
+    if not any(each and each.whole.is_stream for each in (report_file, trace_file)):
+        close_inherited_files()
     program = {**journal.blank_report(), "pid": child.process.pid, "began": began}
 
     def reports() -> list[Report]:
@@ -108,8 +114,10 @@ def _watch(
         return merged(program, reports())
 
     def gather() -> None:
-        if (news := gatherer.collect()) and report_file and not report_file.whole.is_stream:
-            report_file.write(whole, dict, news)
+        # An exception would end this process, and the program with it.
+        with faults.Contained(events.WATCHING):
+            if (news := gatherer.collect()) and report_file and not report_file.whole.is_stream:
+                report_file.write(whole, dict, news)
 
     def timeline_of(*some: Report) -> object:
         return timeline(began, [(each, gatherer.timeline_of(each)) for each in some])

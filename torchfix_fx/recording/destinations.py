@@ -14,7 +14,8 @@ from pathlib import Path
 
 LARGEST_OUTPUT = 2**30  # In bytes. Anything larger, such as a checkpoint, is refused unread.
 PID = "{pid}"
-_OPEN_FILES = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/")
+_STANDARD_STREAMS = {"/dev/stdout": 1, "/dev/stderr": 2}
+_OPEN_FILES = (*_STANDARD_STREAMS, "/dev/fd/", "/proc/")
 
 
 class Unusable(Exception):
@@ -66,7 +67,9 @@ class Destination:
         """Raises OSError, or Unusable if the program has taken the file for itself."""
         text = json.dumps(content)
         if self.is_stream:
-            with self.path.open("a") as stream:
+            # A socket, which systemd gives a service for its output, can't be opened by name.
+            standard = _STANDARD_STREAMS.get(str(self.path))
+            with open(os.dup(standard) if standard else self.path, "a") as stream:
                 stream.write(f"{text}\n")
             return
         if self._version() not in (self.known, None) and not _is_our_output(self.path):

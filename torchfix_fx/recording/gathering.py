@@ -11,19 +11,38 @@ from torchfix_fx.recording import journal
 from torchfix_fx.recording.kinds import KINDS
 
 Report = dict[str, Any]
+MOST_QUIET = 256  # A DataLoader starts new workers for each epoch.
 
 
 class Gatherer:
     def __init__(self, folder: Path) -> None:
         self.folder, self.reports = folder, dict[str, Report]()
+        self.make_the_folder()
+
+    def make_the_folder(self) -> None:
+        """A worker may run as another user. Anyone who knows its name can write there, and nobody can list it."""
+        for folder, mode in ((self.folder.parent, 0o711), (self.folder, 0o733)):
+            folder.mkdir(exist_ok=True)
+            folder.chmod(mode)
 
     def collect(self) -> list[Report]:
         """The reports that have changed. Each file is taken away, so the next one under its name is news."""
+        if not self.folder.exists():  # Something has cleared the temporary files.
+            self.make_the_folder()
         news, taken = [], self.folder / "taken"
         for path in list(self.folder.glob("*.report")):
-            report = self.reports[path.stem] = json.loads(path.replace(taken).read_bytes())
-            news.append(report)
+            report = json.loads(path.replace(taken).read_bytes())
+            if path.stem in self.reports or self._is_worth_keeping(report):
+                self.reports[path.stem] = report
+                news.append(report)
         return news
+
+    def _is_worth_keeping(self, report: Report) -> bool:
+        if len(self.reports) < MOST_QUIET or any(report["counts"].values()) or report["in_flight"]:
+            return True
+        return not report["overlaps"].keys() <= {
+            name for each in self.reports.values() for name in each["overlaps"]
+        }
 
     def timeline_of(self, report: Report) -> list[dict[str, Any]]:
         """A process that was killed has its last findings only in its report."""

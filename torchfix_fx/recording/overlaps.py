@@ -16,13 +16,19 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator
 
+from torchfix_fx import events
 from torchfix_fx.editing.declaration import Matters
 from torchfix_fx.isolation import forks
 from torchfix_fx.native import ThreadLocal
 
+MOST_USES = (
+    1000  # A patch that has mattered is counted for so many more uses. Warm calls then stop paying for it.
+)
+
 
 class Hold:
-    __slots__ = ("__weakref__",)
+    __slots__ = ("__weakref__", "patches")
+    patches: set[str]
 
 
 class _Thread:
@@ -38,58 +44,76 @@ class _Current(ThreadLocal):
         self.thread = _Thread()
 
 
-when_it_matters: dict[str, Matters] = {}  # For each applied patch.
 on_first_overlap: list[Callable[[], object]] = []
+not_counted = {events.WATCHING}
+_followed: set[str] = set()
+_matter_with_threads: set[str] = set()
+_uses_left: dict[str, int] = {}  # For each patch that has mattered, or will have once there are threads.
 _counts: dict[str, int] = {}
-_used: set[str] = set()
 _counters: dict[str, Iterator[int]] = {}
-_holds: dict[str, dict[weakref.ref[Hold], _Thread]] = {}
+_holds: dict[weakref.ref[Hold], _Thread] = {}
 _current, _has_threads = _Current(), False
+
+
+def follow(patch: str, matters: Matters) -> None:
+    if matters is Matters.ONLY_TO_OTHERS:
+        not_counted.add(patch)
+    else:
+        _followed.add(patch)
+    if matters is Matters.WITH_THREADS:
+        _matter_with_threads.add(patch)
 
 
 def meet(patch: str) -> None:
     """This thread reads what the patch keeps apart."""
-    if not (holds := _holds.get(patch)):
-        return
     me, others = _current.thread, list[object]()
-    for reference, holder in holds.copy().items():
-        if reference() is None:
-            holds.pop(reference, None)
-        elif holder is not me:
+    for reference, holder in _holds.copy().items():
+        if holder is not me and (hold := reference()) is not None and patch in hold.patches:
             others.append(reference)
-    if others and others != (before := me.met.get(patch, [])):
+    if others and patch in _followed and others != (before := me.met.get(patch, [])):
         me.met[patch] = others
         if any(each not in before for each in others):
             _count(patch)
 
 
-def take(patch: str, hold: Hold) -> Hold:
-    """This thread holds the patch for as long as `hold` lives. A call of `meet` has to follow, to clear up."""
-    _holds.setdefault(patch, {})[weakref.ref(hold)] = _current.thread
+def take(*patches: str) -> Hold:
+    """This thread holds the patches for as long as the result lives."""
+    hold = Hold()
+    hold.patches = set(patches)
+    _holds[weakref.ref(hold, _holds.pop)] = _current.thread
     return hold
 
 
-def use(patch: str) -> Hold | None:
+def work() -> Hold:
+    """The hold of the work that this thread is in, or else of a new one."""
+    me = _current.thread
+    if (hold := me.work()) is None:
+        me.work = weakref.ref(hold := take())
+    return hold
+
+
+def use(patch: str) -> Hold:
     """This thread runs the patch's code. Its work lasts while the caller keeps the result."""
-    matters, me = when_it_matters.get(patch), _current.thread
-    if matters is Matters.ONLY_TO_OTHERS:
-        return None
-    if (work := me.work()) is None:
-        me.work = weakref.ref(work := Hold())
-    if matters is not None:
-        take(patch, work)
+    hold = work()
+    hold.patches.add(patch)
+    if len(_holds) > 1:
         meet(patch)
-    if matters is Matters.WITH_THREADS and patch not in _used:
-        _used.add(patch)
+    if patch in _uses_left:
+        _uses_left[patch] -= 1
+        if _uses_left[patch] < 0:
+            not_counted.add(patch)
+    elif patch in _matter_with_threads:
+        _uses_left[patch] = MOST_USES
         if _has_threads or threading.active_count() > 1:
             note_threads()
             _announce()
-    return work
+    return hold
 
 
 def _count(patch: str) -> None:
     count = _counts[patch] = next(_counters.setdefault(patch, itertools.count(1)))
     if count == 1:
+        _uses_left.setdefault(patch, MOST_USES)
         _announce()
 
 
@@ -105,13 +129,20 @@ def _announce() -> None:
 
 def counts() -> dict[str, int]:
     """Each patch that has mattered. One that can matter without an overlap may have a count of 0."""
-    return dict(sorted((dict.fromkeys(_used.copy() if _has_threads else (), 0) | _counts).items()))
+    used = _matter_with_threads.intersection(_uses_left.copy()) if _has_threads else set()
+    return dict(sorted((dict.fromkeys(used, 0) | _counts).items()))
 
 
 def _forget_the_parent() -> None:
     """What has been used stays: `fork-child` has run by now."""
-    for record in (_counts, _counters, _holds):
+    for patch in _counts.keys() - _matter_with_threads:
+        _uses_left.pop(patch, None)
+        not_counted.discard(patch)
+    for record in (_counts, _counters):
         record.clear()
+    for reference, holder in _holds.copy().items():
+        if holder is not _current.thread and (hold := reference()) is not None:
+            hold.patches.clear()
 
 
 forks.after_fork.append(_forget_the_parent)

@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import os
 import sys
-from contextlib import suppress
 from typing import Any
 
 from torchfix_fx import environment, hook, settings
 from torchfix_fx.editing.declaration import Matters
 
 RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
-ENGINE, DISTRIBUTED = "torchfix_fx.engine.lifecycle", "torch.distributed"
+ENGINE, DISTRIBUTED = "torchfix_fx.engine.lifecycle", "torch.distributed.distributed_c10d"
 _rank_in_group: int | None = None  # It is kept after the group has been destroyed.
 
 
 def rank() -> int | None:
     global _rank_in_group
-    with suppress(AttributeError, ValueError, RuntimeError):  # No group, or a build without any.
-        if hook.is_imported(DISTRIBUTED) and sys.modules[DISTRIBUTED].is_initialized():
-            _rank_in_group = sys.modules[DISTRIBUTED].get_rank()
+    # torch's functions for this are often mocked, and a test may count their calls.
+    group: Any = getattr(getattr(sys.modules.get(DISTRIBUTED), "_world", None), "_default_pg", None)
+    if type(group).__module__.startswith("torch."):
+        _rank_in_group = group.rank()
     if _rank_in_group is not None:
         return _rank_in_group
     given = (os.environ.get(variable, "") for variable in RANK_VARIABLES)

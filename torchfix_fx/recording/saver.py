@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
@@ -23,19 +24,26 @@ from torchfix_fx.recording import journal
 
 TICK_SECONDS = 0.25
 WAIT_SECONDS, WAIT_AT_EXIT_SECONDS = 1.0, 30.0
-# Each saves a report. It is told whether the process is ending.
-_outputs: list[Callable[[dict[str, Any], bool], None]] = []
+# Each saves a report, or returns TRY_AGAIN. It is told whether the process is ending.
+Output = Callable[[dict[str, Any], bool], object]
+TRY_AGAIN = object()
+_outputs: list[Output] = []
 
 
 class _Saver:
-    def __init__(self) -> None:
-        self.bell, self.waiters = allocate_lock(), deque[Any]()
+    def __init__(self, is_forked: bool) -> None:
+        self.bell, self.waiters, self.pid = allocate_lock(), deque[Any](), os.getpid()
+        if (
+            is_forked
+        ):  # A daemon now closes all descriptors, and would be given the number of our file for its own.
+            self.bell.acquire()
         self.is_ending = self.is_behind = False
         self.saved: object = None
         self.thread = start_thread(self._run, ())
 
     def save_and_wait(self, seconds: float) -> None:
-        if mutex._is_owned() or thread_id() == self.thread:
+        can_run = self.pid == os.getpid() and not sys.is_finalizing()
+        if not can_run or mutex._is_owned() or thread_id() == self.thread:
             return
         done = allocate_lock()
         done.acquire()
@@ -63,7 +71,8 @@ class _Saver:
             self.saved, report = state, journal.report()
             for output in _outputs:
                 with faults.Contained(events.WATCHING):
-                    output(report, state[1])
+                    if output(report, state[1]) is TRY_AGAIN:
+                        self.saved = None
 
 
 _saver: _Saver | None = None
@@ -74,19 +83,19 @@ def now() -> None:
         _saver.save_and_wait(WAIT_SECONDS)
 
 
-def add(output: Callable[[dict[str, Any], bool], None]) -> None:
+def add(output: Output) -> None:
     _outputs.append(output)
     if _saver is None:
-        _start()
+        _start(is_forked=False)
         forks.after_fork.append(_start)
         journal.on_news.append(now)
         atexit.register(_finish)
         _finish_before_os_exit()
 
 
-def _start() -> None:
+def _start(is_forked: bool = True) -> None:
     global _saver
-    _saver = _Saver()
+    _saver = _Saver(is_forked)
 
 
 def _finish() -> None:

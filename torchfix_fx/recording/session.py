@@ -6,14 +6,15 @@ import json
 import logging
 import os
 import time
-from contextlib import suppress
+from json import dumps
+from os import replace
 from pathlib import Path
 from typing import Any
 
 from torchfix_fx import environment, events, hook, settings
 from torchfix_fx.editing import faults
 from torchfix_fx.log import warn_once
-from torchfix_fx.recording import activities, destinations, hangs, journal, saver, timeline
+from torchfix_fx.recording import activities, destinations, hangs, journal, saver, sigusr1, timeline
 from torchfix_fx.recording.destinations import PID, Destination, Unusable
 
 SETTING = "TORCHFIX_FX_REPORT"
@@ -38,7 +39,7 @@ def start_from_environment() -> None:
             saver.add(_ReportFiles(text).write)
         except Unusable as reason:
             warn_once(f"{SETTING}={text}: {reason}. The fixes are on, and no report will be written.")
-        hangs.describe_on_sigusr1()
+        sigusr1.listen()
 
 
 def start_under_run() -> None:
@@ -53,7 +54,7 @@ def start_under_run() -> None:
     logging.getLogger("torchfix_fx").addHandler(_OwnWarnings())
     _listen()
     saver.add(_FilesForRun(Path(request["folder"]), request["trace"]).write)
-    hangs.describe_on_sigusr1()
+    sigusr1.listen()
     if request["stall"]:
         hangs.describe_stalls(request["stall"])
 
@@ -102,15 +103,20 @@ class _FilesForRun:
     def __init__(self, folder: Path, with_timeline: bool) -> None:
         self.folder, self.with_timeline, self.timeline_due = folder, with_timeline, 0.0
 
-    def write(self, report: dict[str, Any], is_ending: bool) -> None:
+    def write(self, report: dict[str, Any], is_ending: bool) -> object:
         name, began = f"{report['pid']}-{report['began']}", time.monotonic()  # A pid may serve twice.
-        self._replace(f"{name}.report", report)
-        if self.with_timeline and (is_ending or began >= self.timeline_due):
-            self._replace(f"{name}.timeline", journal.findings(timeline.KEPT))
-            self.timeline_due = began + (time.monotonic() - began) / self.TIMELINE_SHARE
+        try:
+            self._replace(f"{name}.report", report)
+            if self.with_timeline and (is_ending or began >= self.timeline_due):
+                self._replace(f"{name}.timeline", journal.findings(timeline.KEPT))
+                self.timeline_due = began + (time.monotonic() - began) / self.TIMELINE_SHARE
+        except FileNotFoundError:  # The run has ended, or is about to make its folder again.
+            return saver.TRY_AGAIN
+        return None
 
     def _replace(self, name: str, content: object) -> None:
-        draft = self.folder / f"{name}.draft"
-        with suppress(FileNotFoundError):  # The run has ended.
-            draft.write_text(json.dumps(content))
-            draft.replace(self.folder / name)
+        """It uses functions that were imported by name, since a test may have mocked those of `os` and `pathlib`."""
+        draft = f"{self.folder}/{name}.draft"
+        with open(draft, "w") as file:
+            file.write(dumps(content))
+        replace(draft, f"{self.folder}/{name}")

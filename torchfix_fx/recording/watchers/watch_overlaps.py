@@ -22,6 +22,8 @@ QUIET_READS = 100  # After so many reads of values that nobody has changed, read
 
 
 def _use(patch: str) -> overlaps.Hold | None:
+    if patch in overlaps.not_counted:
+        return None
     try:
         return overlaps.use(patch)
     except Exception as error:
@@ -54,7 +56,7 @@ def _follow_overrides(edits: Edits) -> None:
     stock_begin, stock_end = Overrides.begin, Overrides.end
 
     def begin(block: Overrides) -> None:
-        vars(block).setdefault("work", _use(NAME))
+        vars(block).setdefault("work", overlaps.work())
         stock_begin(block)
 
     def end(block: Overrides) -> None:
@@ -95,7 +97,7 @@ def _follow_values(edits: Edits, patch: str, kind: Any) -> None:
             _use(patch)
         elif value is not idle.get(name):
             changed.add(key)
-            state[f"{name} hold"], quiet_reads = overlaps.take(patch, overlaps.Hold()), 0
+            state[f"{name} hold"], quiet_reads = overlaps.take(patch), 0
             if kind.__getattribute__ is not read:
                 kind.__getattribute__ = read
         stock_write(values, name, value)
@@ -119,10 +121,12 @@ class _Follower:
     def catch_up(self) -> None:
         for name, applied in lifecycle.applied.items():
             patch = lifecycle.patches[name]
-            if self.followed.get(name) is applied or patch.subject == "watchers":
+            if self.followed.get(name) is applied:
                 continue
-            self.followed[name], overlaps.when_it_matters[name] = applied, patch.matters
-            if patch.matters is Matters.ONLY_TO_OTHERS:
+            self.followed[name] = applied
+            matters = Matters.ONLY_TO_OTHERS if patch.subject == "watchers" else patch.matters
+            overlaps.follow(name, matters)
+            if matters is Matters.ONLY_TO_OTHERS:
                 continue
             if "dynamo-sees-originals" in selection.needs_of(patch):
                 self.with_dispatchers = self.with_dispatchers | {name}
