@@ -1,8 +1,9 @@
 """Lets threads load transformers models at the same time.
 
-Symptom: untied weights, garbage logits or the wrong dtype when loads overlap, and in every later load.
+Symptom: untied weights, garbage logits or the wrong dtype when loads overlap, and in every later load. One
+    load's allow_all_kernels=True lets other threads run kernels from any repository.
 Cause: a load replaces tie_weights, torch.linspace, nn.Module.register_parameter and the functions of
-    torch.nn.init, and sets the default dtype, for the whole process.
+    torch.nn.init, and sets the default dtype and ALLOW_ALL_KERNELS, for the whole process.
 Upstream: no report known.
 Remove: when it does none of that.
 
@@ -19,10 +20,10 @@ import torch
 from torchfix_fx.editing import AroundHook, Edits, Target, faults, mentions
 from torchfix_fx.errors import StandDown
 from torchfix_fx.isolation.overrides import confine_swaps
-from torchfix_fx.isolation.thread_values import Inherited, per_thread
+from torchfix_fx.isolation.thread_values import Inherited, false, per_thread
 from torchfix_fx.patches.libraries import default_dtype
 
-MODULE = "transformers.modeling_utils"
+MODULE, KERNELS = "transformers.modeling_utils", "transformers.integrations.hub_kernels"
 EFFECTS = [
     "While a model is being built, puts dispatchers in place of torch.nn.init's functions, torch.linspace, "
     "nn.Module.register_parameter, and PreTrainedModel's tie_weights and init_weights."
@@ -53,12 +54,24 @@ def _patch_version_5(edits: Edits, module: Any) -> None:
         confine_swaps(edits, init.no_tie_weights, model)
     if hasattr(init, "meta_device_safe_creation_ops"):
         confine_swaps(edits, init.meta_device_safe_creation_ops, {"torch": torch})
+    if hasattr(module, "allow_all_hub_kernels"):
+        _confine_trust_in_kernels(edits, module.allow_all_hub_kernels)
 
     @edits.surround(module.local_torch_dtype, names=["torch.set_default_dtype"])
     def take_turns(dtype: Any) -> AroundHook:
         if getattr(dtype, "is_floating_point", False):  # Otherwise the library raises.
             with default_dtype.block(dtype):  # It does the setting and the restoring.
                 yield SimpleNamespace(torch_set_default_dtype=faults.nothing)
+
+
+def _confine_trust_in_kernels(edits: Edits, allow_all: object) -> None:
+    holder = per_thread(edits, [Target(f"{KERNELS}:ALLOW_ALL_KERNELS", idle=false)])[KERNELS]
+    allowed = Inherited(holder, "ALLOW_ALL_KERNELS")
+
+    @edits.surround(allow_all)
+    def reach_helpers() -> AroundHook:
+        with allowed.block(lambda: True):
+            yield
 
 
 def _patch_version_4(edits: Edits, module: Any) -> None:

@@ -1,16 +1,18 @@
-"""Threads that import torch's packages for the first time, from different ends."""
+"""Threads that import torch's packages, or a library's, for the first time, from different ends."""
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 
-from torchfix_fx.check.harness import Pause, Task, beside, needs, scenario, warm_call
+from torchfix_fx.check.harness import Pause, Task, beside, expect, needs, scenario, warm_call
 
 GROUP = "compiling"
 
@@ -67,3 +69,47 @@ def alias_imported_while_its_package_runs() -> None:
     needs(torch.distributed.is_available(), "torch.distributed")
     package = "torch.distributed._tensor"  # Its `_utils` has no file: the package enters it in sys.modules.
     _import_beside(lambda pause: _pause_as_package_runs(pause, package), f"{package}._utils")
+
+
+def _pause_at_first_submodule(library: str, pause: Pause) -> None:
+    def hold(event: str, args: Any) -> None:
+        file = getattr(args[0], "co_filename", "") if event == "exec" else ""
+        if not paused and file.startswith(inside) and file != spec.origin:
+            paused.append(True)
+            pause()
+
+    spec: Any = importlib.util.find_spec(library)
+    inside, paused = os.path.join(os.path.dirname(spec.origin), ""), list[bool]()
+    sys.addaudithook(hold)
+    import_module(library)
+
+
+def _beside_first_import(library: str, work: Callable[[], Any]) -> Any:
+    needs(library not in sys.modules and importlib.util.find_spec(library), f"{library} to import")
+    with beside(partial(_pause_at_first_submodule, library)):
+        other = Task(work)
+        other.wait_until_inside("acquire")
+    return other.result()
+
+
+def _name_imported_beside_first_import(library: str, name: str) -> None:
+    """`__import__` is what an import statement calls."""
+    found = _beside_first_import(library, partial(__import__, library))
+    expect(hasattr(found, name), "the module that an import gave lacks its names")
+    expect(getattr(found, name) is getattr(sys.modules[library], name), "it has another object")
+
+
+@scenario("transformers-imports", fresh=True, symptom="lacks its names")
+def transformers_imported_twice_at_once() -> None:
+    _name_imported_beside_first_import("transformers", "BatchEncoding")
+
+
+@scenario("diffusers-imports", fresh=True, symptom="lacks its names")
+def diffusers_imported_twice_at_once() -> None:
+    _name_imported_beside_first_import("diffusers", "ConfigMixin")
+
+
+@scenario("library-import-order", fresh=True, symptom="_DeadlockError|partially initialized|KeyError")
+def accelerate_imported_from_two_ends() -> None:
+    _beside_first_import("accelerate", partial(import_module, "accelerate.big_modeling"))
+    expect(import_module("accelerate").init_empty_weights, "the package is incomplete")

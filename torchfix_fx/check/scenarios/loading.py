@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import tempfile
 import threading
 from collections.abc import Callable
@@ -16,6 +17,7 @@ from torchfix_fx.check.harness import (
     beside,
     expect,
     library,
+    needs,
     scenario,
     wait,
 )
@@ -90,6 +92,47 @@ def transformers_loads_cross() -> None:
         )
 
 
+@scenario("transformers-loading", symptom="trusts every kernel")
+def trust_in_kernels_stays_with_its_load() -> None:
+    library("transformers.modeling_utils")
+    kernels = library("transformers.integrations.hub_kernels")
+    needs(hasattr(kernels, "allow_all_hub_kernels"), "allow_all_kernels")
+
+    def load(pause: Pause) -> None:
+        with kernels.allow_all_hub_kernels():
+            pause()
+            expect(kernels.ALLOW_ALL_KERNELS, "the block has lost its effect")
+            expect(Task(getattr, kernels, "ALLOW_ALL_KERNELS").result(), "its helper doesn't see it")
+
+    with beside(load) as finish:
+        expect(not kernels.ALLOW_ALL_KERNELS, "another thread trusts every kernel")
+        load(finish)
+    expect(not kernels.ALLOW_ALL_KERNELS, "the process still trusts every kernel")
+
+
+@scenario("transformers-classes", symptom="was built with")
+def class_patches_of_loads_cross() -> None:
+    transformers, bert = library("transformers"), library("transformers.models.bert.modeling_bert")
+    needs(importlib.util.find_spec("transformers.monkey_patching"), "apply_patches")
+    patching, original = library("transformers.monkey_patching"), bert.BertPooler
+    config = transformers.BertConfig(vocab_size=8, hidden_size=8, num_hidden_layers=0, num_attention_heads=1)
+    fast, fused = (type(name, (original,), {}) for name in ("Fast", "Fused"))
+
+    def load(kind: type, pause: Pause) -> None:
+        patching.clear_patch_mapping()
+        patching.register_patch_mapping({} if kind is original else {"BertPooler": kind})
+        with patching.apply_patches():
+            pause()
+            built = bert.BertModel(config).pooler
+            expect(type(built) is kind, f"a model was built with {type(built).__name__}, not {kind.__name__}")
+            expect(isinstance(built, bert.BertPooler), "isinstance gives another answer")
+
+    for first, second in ((fast, fast), (fast, fused), (fused, original), (original, fast)):
+        with beside(partial(load, first)) as finish:
+            load(second, finish)
+        expect(bert.BertPooler is original, "a replacement has stayed")
+
+
 def diffusers_model_class() -> Any:
     diffusers = library("diffusers")
     model_mixin: Any = diffusers.ModelMixin
@@ -138,3 +181,21 @@ def accelerate_blocks_cross() -> None:
 @scenario("peft-loading", symptom="a new layer is on meta")
 def peft_blocks_cross() -> None:
     _empty_blocks_cross(library("peft.utils.integrations").init_empty_weights)
+
+
+@scenario("torchrec-tracing-flag", symptom="is told that it is tracing")
+def torchrec_traces_cross() -> None:
+    tracer = library("torchrec.fx.tracer")
+
+    def trace(pause: Pause) -> None:
+        def traced(x: Any) -> Any:
+            pause()
+            expect(tracer.is_fx_tracing(), "the trace has lost its flag")
+            return x + 1
+
+        tracer.Tracer().trace(traced)
+
+    with beside(trace) as finish:
+        expect(not tracer.is_fx_tracing(), "another thread is told that it is tracing")
+        trace(finish)
+    expect(not tracer.is_fx_tracing(), "the flag has stayed up")
