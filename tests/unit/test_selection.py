@@ -6,7 +6,7 @@ import torch._dynamo  # noqa: F401
 
 from torchfix_fx.engine import lifecycle, selection
 from torchfix_fx.isolation import gil
-from torchfix_fx.patches.catalogue import PATCHES
+from torchfix_fx.patches.catalogue import GROUPS, PATCHES
 
 
 @pytest.fixture
@@ -30,6 +30,13 @@ def test_subjects_leave_opt_in_patches_out(wanted):
     assert "compile-once" in wanted(ONLY="dynamo") and "random-streams" not in wanted(ONLY="dynamo")
     assert "random-streams" in wanted(ONLY="core", ENABLE="random-streams")
     assert wanted() - wanted(DISABLE="cuda") == {"cuda-captures", "cuda-graphs", "fake-device-guard"}
+
+
+def test_a_group_turns_its_opt_in_patches_on_together(wanted):
+    members = set(GROUPS["shared-models"])
+    assert wanted(ENABLE="Shared_Models") - wanted() == members
+    assert wanted(ENABLE="shared-models", DISABLE="peft-adapters") & members == members - {"peft-adapters"}
+    assert members < wanted(ONLY="shared-models") and not members & wanted(ONLY="libraries")
 
 
 def test_disable_outranks_only(wanted):

@@ -33,7 +33,7 @@ def select(patches: dict[str, Patch], version: str, asked_for: Iterable[str] = (
     meanings = _meanings(patches)
     disabled = settings.patch_names("TORCHFIX_FX_DISABLE", meanings)
     enabled = settings.patch_names(
-        "TORCHFIX_FX_ENABLE", {"untested": [], **{name: [name] for name in patches}}
+        "TORCHFIX_FX_ENABLE", {"untested": [], **catalogue.GROUPS, **{name: [name] for name in patches}}
     )
     enabled.update(asked_for)
     only = settings.patch_names("TORCHFIX_FX_ONLY", meanings)
@@ -54,10 +54,14 @@ def select(patches: dict[str, Patch], version: str, asked_for: Iterable[str] = (
         if patch.name not in allowed:
             return State(DISABLED, "not in TORCHFIX_FX_ONLY")
         if patch.opt_in and patch.name not in opted_in:
-            return State(DISABLED, f"opt-in: set TORCHFIX_FX_ENABLE={patch.name}")
+            return State(DISABLED, f"opt-in: set TORCHFIX_FX_ENABLE={_group_or_name(patch)}")
         return State(WAITING, "")
 
     return {name: first_state(patch) for name, patch in patches.items()}
+
+
+def _group_or_name(patch: Patch) -> str:
+    return next((group for group, members in catalogue.GROUPS.items() if patch.name in members), patch.name)
 
 
 def allows_untested() -> bool:
@@ -93,7 +97,7 @@ def with_needs(names: Iterable[str], patches: dict[str, Patch]) -> set[str]:
 
 def _meanings(patches: dict[str, Patch]) -> dict[str, list[str]]:
     """What each name stands for. A subject leaves out its opt-in patches, which have to be named."""
-    meanings = {"core": list(catalogue.CORE)}
+    meanings = {name: list(members) for name, members in {"core": catalogue.CORE, **catalogue.GROUPS}.items()}
     for patch in patches.values():
         if not patch.opt_in:
             meanings.setdefault(patch.subject, []).append(patch.name)

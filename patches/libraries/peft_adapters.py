@@ -1,0 +1,143 @@
+"""Keeps a call's adapter_names, and a disable_adapter() block, to the thread that asked and its helpers.
+
+Symptom: a request gets another request's adapter, or none; adapters stay off after two blocks have crossed.
+Cause: adapter_names puts hooks on the model's layers for the length of a call. disable_adapter() sets a flag on each.
+Upstream: no report known.
+Remove: when peft passes both down with the call.
+
+disable_adapter() then leaves `requires_grad` alone, since another thread may be training the adapter. For prompt
+learning and adaption prompts it replaces methods and modules, and stays as it is.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+
+from torchfix_fx.editing import AroundHook, Edits, Return, Target, faults
+from torchfix_fx.native import mutex
+from torchfix_fx.patches.libraries.module_values import ModuleValues, holding, reach_helpers
+
+MODEL, MIXED = "peft.peft_model", "peft.mixed_model"
+LAYERS, WRAPPERS = "peft.tuners.tuners_utils", "peft.utils.other"
+# The tuners that take adapter_names. Older releases lack all but the first.
+TUNERS = {"lora": "LoraModel", "road": "RoadModel", "glora": "GloraModel"}
+LAYER_FLAG, MODEL_FLAG, HOOK = "_disable_adapters", "_adapters_disabled", "hook"
+EFFECTS = [
+    "Keeps per-thread values in an attribute of each adapter layer that a call or a block has used.",
+    "Leaves one forward pre-hook on each layer that has been given adapter_names.",
+]
+ONLY_LINES_WITH = {f"{tuner}._enable_peft_forward_hooks": ("partial",) for tuner in TUNERS.values()}
+
+
+class _CallHook(NamedTuple):
+    """What peft is about to register for the length of one call."""
+
+    call: ModuleValues
+    hook: Callable[..., object]
+
+
+def _in_a_call() -> AroundHook:
+    def bind(function: Callable[..., object], *args: object, **kwargs: object) -> object:
+        hook = partial(function, *args, **kwargs)
+        # Only the hooks for gradient checkpointing have positional arguments. They have to outlast the call.
+        return hook if args else _CallHook(call, hook)
+
+    with ModuleValues() as call:
+        yield SimpleNamespace(partial=bind)
+
+
+def _keep_hook_in_its_call(self: Any, hook: object) -> AroundHook:
+    if type(hook) is not _CallHook:
+        yield
+        return None
+    hook.call.give(self, HOOK, hook.hook)
+    # It stays, so that no request changes the hooks that other threads are running, or have compiled.
+    with mutex:
+        if run_own_hooks not in self._forward_pre_hooks.values():
+            self.register_forward_pre_hook(run_own_hooks, with_kwargs=True)
+    return Return(SimpleNamespace(remove=faults.nothing))
+
+
+def run_own_hooks(module: object, args: object, kwargs: object = None) -> object:
+    """torch passes no `kwargs` while another thread is still registering this."""
+    if kwargs is None:
+        return None
+    for values in holding(module, HOOK)[::-1]:
+        # The block of a helper's parent can end at any time.
+        if (hook := values.get(HOOK)) is not None:
+            args, kwargs = hook(module, args, kwargs)
+    return args, kwargs
+
+
+def _flag(name: str) -> property:
+    def read(module: object) -> bool:
+        own = holding(module, name)
+        return (own[0] if own else module.__dict__).get(name, False)
+
+    def write(module: object, value: bool) -> None:
+        own = holding(module, name)
+        (own[0] if own else module.__dict__)[name] = value
+
+    return property(read, write)
+
+
+def can_confine(model: Any) -> bool:
+    """Whether disable_adapter() only sets flags on this model."""
+    return not any(each.is_prompt_learning or each.is_adaption_prompt for each in model.peft_config.values())
+
+
+def _only_set_the_flag(self: object, enabled: bool) -> AroundHook:
+    if holding(self, LAYER_FLAG):
+        setattr(self, LAYER_FLAG, not enabled)
+        return Return(None)
+    yield
+    return None
+
+
+def _confine_adapter_names(edits: Edits) -> None:
+    edits.surround(torch.nn.Module.register_forward_pre_hook)(_keep_hook_in_its_call)
+    for package, name in TUNERS.items():
+        tuner: Any = getattr(sys.modules.get(f"peft.tuners.{package}.model"), name, None)
+        if hasattr(tuner, "_enable_peft_forward_hooks"):
+            edits.surround(tuner._enable_peft_forward_hooks, names=["partial"])(_in_a_call)
+
+
+def _confine_disabling(edits: Edits) -> None:
+    model, wrappers = sys.modules[MODEL].PeftModel, sys.modules[WRAPPERS]
+    layer = sys.modules[LAYERS].BaseTunerLayer
+    flags = {model: MODEL_FLAG, layer: LAYER_FLAG, wrappers.AuxiliaryTrainingWrapper: LAYER_FLAG}
+    for kind, name in flags.items():
+        edits.set(kind, name, _flag(name))
+    for kind in (layer, wrappers.ModulesToSaveWrapper):
+        edits.surround(kind.enable_adapters)(_only_set_the_flag)
+
+    def in_a_block(self: Any) -> AroundHook:
+        if can_confine(self):
+            with ModuleValues() as block:
+                for module in self.modules():
+                    for name in (name for kind, name in flags.items() if isinstance(module, kind)):
+                        block.give(module, name, getattr(module, name))
+                yield
+
+    for kind in (model, sys.modules[MIXED].PeftMixedModel):
+        edits.surround(kind.disable_adapter)(in_a_block)
+
+
+def apply(edits: Edits) -> None:
+    reach_helpers(edits)
+    _confine_adapter_names(edits)
+    _confine_disabling(edits)
+
+
+TARGETS = [
+    Target(f"{MODEL}:PeftModel.disable_adapter", "self"),
+    Target(f"{MIXED}:PeftMixedModel.disable_adapter", "self"),
+    Target("peft.tuners.lora.model:LoraModel._enable_peft_forward_hooks", "self, args, kwargs"),
+    Target(f"{LAYERS}:BaseTunerLayer.enable_adapters", "self, enabled"),
+    Target(f"{WRAPPERS}:AuxiliaryTrainingWrapper.enable_adapters", "self, enabled"),
+    Target(f"{WRAPPERS}:ModulesToSaveWrapper.enable_adapters", "self, enabled"),
+]
