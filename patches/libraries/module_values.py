@@ -1,11 +1,12 @@
 """Gives a block values of its own on each of a model's modules, in a form that compiled code can read.
 
-    module.__dict__[HOLDER].seen  ->  the values of each block that this thread sees, innermost first
+    getattr(module, HOLDER).seen  ->  the values of each block that this thread sees, innermost first
 
 Guarantees: Dynamo can trace `holding`, and its guards check the calling thread's values. They don't depend on which
     module it is, so a model's repeated layers still share their code. The search in blocks.py offers neither.
     A copy of a module has no such values.
-Assumes: the patch has called `reach_helpers`.
+Assumes: the patch has called `reach_helpers`, and has set HOLDER to None on the modules' classes. Otherwise Dynamo
+    may not guard on its absence.
 Locks: the mutex, to give a module its holder.
 """
 
@@ -52,7 +53,7 @@ class ModuleValues(Block):
 
 def holding(module: object, name: str) -> list[Values]:
     """The module's values that have this name and that this thread sees, innermost first."""
-    holder = module.__dict__.get(HOLDER)
+    holder = getattr(module, HOLDER, None)
     return [] if holder is None else [values for values in holder.seen if name in values]
 
 

@@ -19,7 +19,7 @@ import torch
 
 from torchfix_fx.editing import AroundHook, Edits, Return, Target, faults
 from torchfix_fx.native import mutex
-from torchfix_fx.patches.libraries.module_values import ModuleValues, holding, reach_helpers
+from torchfix_fx.patches.libraries.module_values import HOLDER, ModuleValues, holding, reach_helpers
 
 MODEL, MIXED = "peft.peft_model", "peft.mixed_model"
 LAYERS, WRAPPERS = "peft.tuners.tuners_utils", "peft.utils.other"
@@ -74,13 +74,13 @@ def run_own_hooks(module: object, args: object, kwargs: object = None) -> object
 
 
 def _flag(name: str) -> property:
-    def read(module: object) -> bool:
+    def read(module: Any) -> bool:
         own = holding(module, name)
-        return (own[0] if own else module.__dict__).get(name, False)
+        return (own[0] if own else module._torchfix_fx_dict).get(name, False)
 
-    def write(module: object, value: bool) -> None:
+    def write(module: Any, value: bool) -> None:
         own = holding(module, name)
-        (own[0] if own else module.__dict__)[name] = value
+        (own[0] if own else module._torchfix_fx_dict)[name] = value
 
     return property(read, write)
 
@@ -112,6 +112,9 @@ def _confine_disabling(edits: Edits) -> None:
     flags = {model: MODEL_FLAG, layer: LAYER_FLAG, wrappers.AuxiliaryTrainingWrapper: LAYER_FLAG}
     for kind, name in flags.items():
         edits.set(kind, name, _flag(name))
+        # Older releases of Dynamo take a lookup in `__dict__` for one of the attribute, which would never end.
+        edits.set(kind, "_torchfix_fx_dict", property(vars))
+        edits.set(kind, HOLDER, None)
     for kind in (layer, wrappers.ModulesToSaveWrapper):
         edits.surround(kind.enable_adapters)(_only_set_the_flag)
 

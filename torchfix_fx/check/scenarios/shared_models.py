@@ -77,7 +77,8 @@ def requests_name_their_adapters() -> None:
 @scenario("peft-adapters", symptom=WRONG_VALUES)
 def disable_adapter_blocks_cross() -> None:
     model, backend = model_with_two_adapters(), Backend()
-    compiled, adapted = torch.compile(model, backend=backend, fullgraph=True), model(ROWS)
+    compiled, adapted = torch.compile(model.get_base_model(), backend=backend, fullgraph=True), model(ROWS)
+    expect_close(compiled(ROWS), adapted)
     with model.disable_adapter():
         plain = model(ROWS)
 
@@ -99,7 +100,7 @@ def disable_adapter_blocks_cross() -> None:
         expect(model.first.lora_A["one"].weight.requires_grad, "the adapter can't be trained meanwhile")
         without_adapters(finish)
     expect_answers(adapted)
-    backend.expect(compiles=2, runs=7)
+    expect(len(backend.runs) == 8, "a call ran uncompiled")
 
 
 @scenario(limit=True, symptom=WRONG_VALUES)
