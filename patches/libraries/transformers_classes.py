@@ -46,8 +46,11 @@ class _Patches(Block):
 
     def assign(self, module: ModuleType, name: str, value: type) -> None:
         """The value is already known from the mapping, and the end of the last block puts back the original."""
+        found = getattr(module, name)
         with overrides_lock:
             if (module, name) not in _slots:
+                # A module's `__getattr__` may have given the class.
+                vars(module).setdefault(name, found)
                 _slots[module, name] = _ClassSlot(vars(module), name)
             _slots[module, name].users.add(self)
             _slots[module, name].update()
