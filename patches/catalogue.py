@@ -11,6 +11,7 @@ from torchfix_fx.isolation import gil
 
 DYNAMO, AOT, EXPORT = "torch._dynamo", "torch._functorch.aot_autograd", "torch.export._trace"
 SERDE, GLOBALS = "torch._export.serde.serialize", "thread_globals"
+LAZY_IMPORTS = "libraries.lazy_imports"
 # What patches commonly need.
 OWN_BACKWARD = "autograd-thread"  # For per-thread state that a backward pass has to see.
 SECOND_THREAD = "second-thread"  # For staying dormant while one thread works alone.
@@ -148,11 +149,27 @@ PATCHES = [
     Patch("accelerate-loading", "libraries", after="accelerate.big_modeling",
           requires=[HELPERS], completed_by=DISPATCHERS),
     Patch("peft-loading", "libraries", after="peft.utils.integrations", requires=[HELPERS], completed_by=DISPATCHERS),
+    Patch("transformers-classes", "libraries", after="transformers.monkey_patching",
+          requires=[HELPERS], completed_by=UNSEEN),
+    Patch("library-import-order", "libraries", after="torch", requires=["import-order"], matters=WITH_THREADS),
+    Patch("transformers-imports", "libraries", after="transformers.utils.import_utils", table=LAZY_IMPORTS,
+          matters=WITH_THREADS),
+    Patch("diffusers-imports", "libraries", after="diffusers.utils.import_utils", table=LAZY_IMPORTS,
+          matters=WITH_THREADS),
+    Patch("torchrec-tracing-flag", "libraries", after="torchrec.fx.tracer", completed_by=UNSEEN),
+    Patch("peft-adapters", "libraries", after="peft.peft_model", opt_in=True,
+          requires=[OWN_BACKWARD, HELPERS], completed_by=UNSEEN),
+    Patch("fast-tokenizers", "libraries", after="transformers.tokenization_utils_base", opt_in=True,
+          requires=[HELPERS], completed_by=UNSEEN),
+    Patch("diffusers-pipelines", "libraries", after="diffusers.pipelines.pipeline_utils", opt_in=True,
+          requires=[HELPERS], completed_by=UNSEEN),
 ]
 # fmt: on
 
 # What TORCHFIX_FX_ONLY=core stands for, with all that these need.
 CORE = ("fx-tracing-flag", "fx-hooks", "transformers-flex-cache", "mock-patch")
+# Opt-in patches that one name turns on together.
+GROUPS = {"shared-models": ("peft-adapters", "fast-tokenizers", "diffusers-pipelines", "steady-compiles")}
 
 
 def guard_for(getter: str) -> Patch:

@@ -11,7 +11,8 @@ TESTED = {
     "diffusers": "0.43",
     "accelerate": "1.16",
     "peft": "0.22",
-    "triton": "3.9"
+    "triton": "3.9",
+    "torchrec": "1.9"
 }
 FINGERPRINTS: dict[str, list[str]] = {
     "import-order": [],

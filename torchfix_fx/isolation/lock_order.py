@@ -25,6 +25,7 @@ IMPORTS = "an import"
 ORDER = (
     CACHE_GETTER := "a cache getter",
     DEFAULT_DTYPE := "building a model in another dtype",
+    TOKENIZER := "a call of the same tokenizer",
     BACKWARD := "a backward compile",
     DYNAMO := "a compile or a strict export",
     TORCH_COMPILE_LOCK := "a compile",

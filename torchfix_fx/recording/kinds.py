@@ -12,6 +12,7 @@ class Kind(NamedTuple):
 ERROR, REMAINS, FALLBACK, WAIT, PREVENTED, WORK = "error", "race", "fallback", "wait", "prevented", "work"
 SERIOUS = (ERROR, REMAINS, FALLBACK)
 _NOTHING = "Nothing: keep the package on."
+_SHARED_MODELS = "Set TORCHFIX_FX_ENABLE=shared-models"
 
 KINDS = {
     "fx-error": Kind(
@@ -24,6 +25,12 @@ KINDS = {
     "crossed-traces": Kind(REMAINS, "Run with the patches on, or trace on one thread."),
     "called-during-export": Kind(REMAINS, "Export a copy.deepcopy of the model."),
     "shared-functional-call": Kind(REMAINS, "Give each thread a copy.deepcopy of the module."),
+    "shared-adapters": Kind(REMAINS, f"{_SHARED_MODELS}, or put one lock around the model's calls."),
+    "adapter-switched": Kind(
+        REMAINS, "Pass adapter_names= with TORCHFIX_FX_ENABLE=shared-models, or lock the switch and the call."
+    ),
+    "shared-tokenizer": Kind(REMAINS, f"{_SHARED_MODELS}, or give each thread a copy.deepcopy of it."),
+    "shared-pipeline": Kind(REMAINS, f"{_SHARED_MODELS}, or put one lock around the pipeline's calls."),
     "default-dtype": Kind(
         REMAINS, "Load in the default dtype and convert afterwards, or name the dtype in served code."
     ),
