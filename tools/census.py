@@ -1,8 +1,9 @@
 """Prints the state that this torch's threads share, and that neither a patch nor known.txt accounts for.
 
 It runs each stress operation on one thread, with the patches on, and records every write to a module's global,
-a class, or an object that was there before. A write that a patch has taken over doesn't show. Run it with the
-interpreter of the torch to try. It exits 1 if it finds anything new. State inside C++ is beyond it.
+a class, or an object that was there before. A write that a patch has taken over doesn't show. It also reads
+all of torch for decorators that keep what they have to restore on themselves. Run it with the interpreter of the
+torch to try. It exits 1 if it finds anything new. State inside C++ is beyond it.
 """
 
 import argparse
@@ -12,6 +13,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 import torch
+from shared_state import decorators
 from shared_state.scan import GLOBAL, sites_in
 from shared_state.tracer import Tracer
 
@@ -19,6 +21,7 @@ from torchfix_fx.check import operations
 
 KNOWN = Path(__file__).with_name("shared_state") / "known.txt"
 UNDER_THE_LOCK = "compile lock:"  # A reason that begins so is checked.
+DECORATORS = "decorators"
 
 
 def reasons():
@@ -57,15 +60,20 @@ def main():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("operations", nargs="*", help="default: all")
+    parser.add_argument(
+        "operations", nargs="*", help=f"those of the stress test, or {DECORATORS}. Default: all"
+    )
     parser.add_argument("--all", action="store_true", help="also print what known.txt accounts for")
     parser.add_argument(
         "--unreached", action="store_true", help="also print writes to globals that didn't run"
     )
     options = parser.parse_args()
     table, tracer, known = operations.prepare(), Tracer(), reasons()
-    for name in options.operations or table:
-        tracer.run(table[name].run)
+    for name in options.operations or (*table, DECORATORS):
+        if name == DECORATORS:
+            tracer.writes.update(decorators.unpatched_writes())
+        else:
+            tracer.run(table[name].run)
     by_state = defaultdict(list)
     for write in sorted(tracer.writes):
         by_state[write.state, reason_for(write, known, tracer)].append(write)
