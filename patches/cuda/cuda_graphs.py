@@ -16,10 +16,12 @@ from typing import Any
 import torch
 
 from torchfix_fx.editing import AroundHook, Edits, Return, Target, for_the_program
+from torchfix_fx.editing.edits import SET
 from torchfix_fx.isolation import compiling_threads, threads
 from torchfix_fx.log import warn_once
 from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.cuda import capture as cuda_capture
+from torchfix_fx.patches.cuda import graph_users
 from torchfix_fx.patches.cuda.capture_locks import by_device, capture_lock
 from torchfix_fx.patches.cuda.needs import Needs, Seeds
 from torchfix_fx.patches.cuda.thread_graphs import AllGraphs, ThreadGraphs
@@ -128,6 +130,8 @@ def apply(edits: Edits) -> None:
     _count_steps_per_thread(edits, all_graphs)
     _protect_captures(edits)
     _free_graphs_with_the_cache(edits, all_graphs)
+    graph_users.each_has_its_own = True
+    edits.note("", SET, lambda: setattr(graph_users, "each_has_its_own", False))
 
 
 def _route_to_own_graphs(edits: Edits, all_graphs: AllGraphs) -> None:
@@ -231,7 +235,6 @@ def _create_library_handles(device: int, needs: Needs) -> None:
 
 
 def _free_graphs_with_the_cache(edits: Edits, all_graphs: AllGraphs) -> None:
-    @edits.surround(torch.cuda.empty_cache)
     def free_idle_graphs() -> AroundHook:
         if not any(each.is_capturing_here() for each in list(by_device.values())):
             all_graphs.free_idle()
@@ -240,6 +243,9 @@ def _free_graphs_with_the_cache(edits: Edits, all_graphs: AllGraphs) -> None:
             return Return(None)
         yield
         return None
+
+    edits.surround(torch.cuda.empty_cache)(free_idle_graphs)
+    edits.surround(torch.accelerator.empty_cache)(free_idle_graphs)
 
 
 TARGETS = [
@@ -253,4 +259,5 @@ TARGETS = [
     Target(f"{OUTPUT}:maybe_handle_backward_generation", "compiled_graph, boxed_forward_device_index"),
     Target(f"{EVAL_FRAME}:install_generation_tagging_init", ""),
     Target("torch.cuda:empty_cache", ""),
+    Target("torch.accelerator:empty_cache", ""),
 ]

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import gc
+import logging
+import os
 import threading
 from contextlib import nullcontext
 from functools import partial
@@ -12,6 +15,8 @@ from typing import Any
 
 import torch
 
+import torchfix_fx
+from torchfix_fx import environment
 from torchfix_fx.check.harness import (
     Pause,
     Task,
@@ -20,6 +25,7 @@ from torchfix_fx.check.harness import (
     expect_close,
     in_parallel,
     library,
+    needs,
     scenario,
 )
 from torchfix_fx.check.scenarios import activities
@@ -47,6 +53,12 @@ def count_replays() -> list[int]:
 
 def _formula(x: Any) -> Any:
     return (x @ x).sin() + 1
+
+
+def _in_two_graphs(x: Any) -> Any:
+    y = _formula(x)
+    torch._dynamo.graph_break()
+    return y * x.cos()
 
 
 def _graphed(function: Any = _formula) -> Any:
@@ -131,13 +143,8 @@ def graphs_keep_each_threads_outputs() -> None:
 
 @graphs_scenario
 def graphs_with_breaks_on_workers() -> None:
-    def in_two_graphs(x: Any) -> Any:
-        y = _formula(x)
-        torch._dynamo.graph_break()
-        return y * x.cos()
-
-    compiled, replays = _graphed(in_two_graphs), count_replays()
-    in_parallel(lambda _: _serve(compiled, 50, in_two_graphs), 4, 200)
+    compiled, replays = _graphed(_in_two_graphs), count_replays()
+    in_parallel(lambda _: _serve(compiled, 50, _in_two_graphs), 4, 200)
     _expect_replays(replays, 4 * 2 * 48)
 
 
@@ -306,6 +313,126 @@ def own_capture_survives_other_threads_work() -> None:
             task.wait_until_inside("wait")
     for task in waiting:
         task.result()
+
+
+@scenario("cuda-captures", gpu=True, limit=UNPATCHED, symptom=CAPTURE)
+def direct_capture_survives_device_wide_calls() -> None:
+    def record(pause: Pause) -> None:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin(capture_error_mode="thread_local")
+            y = x + 1
+            pause()
+            graph.capture_end()
+        graph.replay()
+        expect_close(y, x + 1)
+
+    x = torch.ones(64, device="cuda")
+    empty_cache = getattr(getattr(torch, "accelerator", None), "empty_cache", torch.cuda.empty_cache)
+    with beside(record):
+        waiting = [Task(torch.cuda.synchronize), Task(empty_cache)]
+        for task in waiting:
+            task.wait_until_inside("wait")
+            expect(task.thread.is_alive(), "a device-wide call ran during the capture")
+    for task in waiting:
+        task.result()
+
+
+@scenario("cuda-context", gpu=True, limit=UNPATCHED, symptom="no current context")
+def new_thread_has_a_cuda_context() -> None:
+    def context_inside(block: Any) -> int | None:
+        context = ctypes.c_void_p()
+        with block(0):
+            ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
+        return context.value
+
+    needs(torch.version.cuda, "CUDA driver")
+    torch.ones(1, device="cuda:0")
+    device_index = getattr(getattr(torch, "accelerator", None), "device_index", torch.cuda.device)
+    for block in (torch.cuda.device, device_index):
+        expect(Task(context_inside, block).result() == context_inside(block), "no current context")
+
+
+def _as_on_other_releases() -> list[str]:
+    """Turn off the patches that only torch 2.11 gets. Returns a list that gains the package's warnings."""
+
+    def note(record: logging.LogRecord) -> bool:
+        warnings.append(record.getMessage())
+        return True
+
+    warnings = list[str]()
+    logging.getLogger("torchfix_fx").addFilter(note)
+    if not environment.switched_off():
+        torchfix_fx.revert()
+        os.environ["TORCHFIX_FX_DISABLE"] = "cuda-context,cuda-captures,cuda-graphs"
+        torchfix_fx.apply()
+    return warnings
+
+
+def _train(compiled: Any, steps: int) -> None:
+    for _ in range(steps):
+        x = torch.randn(64, 64, device="cuda").div(8).requires_grad_()
+        gradients = [torch.autograd.grad(run(x).sum(), x)[0].clone() for run in (compiled, _in_two_graphs)]
+        expect_close(gradients[0], gradients[1], 1e-2)
+
+
+@scenario("cuda-graphs-warning", gpu=True, symptom="0 warnings")
+def second_thread_with_graphs_is_warned() -> None:
+    warnings, compiled = _as_on_other_releases(), _graphed(_in_two_graphs)
+    _train(compiled, 3)
+    _serve(compiled, 3, _in_two_graphs)
+    expect(not warnings, f"one thread alone got {warnings}")
+    for _ in range(2):
+        Task(_serve, compiled, 1, _in_two_graphs).result()
+    expect(len(warnings) == 1 and "second thread" in warnings[0], f"{len(warnings)} warnings")
+
+
+@scenario("graphs-on-one-thread", gpu=True, symptom=f"{SHARED_GRAPHS}|threads replayed")
+def graphs_stay_with_their_first_thread() -> None:
+    def work(steps: int) -> None:
+        _train(compiled, steps)
+        _serve(compiled, steps, _in_two_graphs)
+
+    def first_user(pause: Pause) -> None:
+        work(4)
+        out = compiled(x)
+        pause()
+        expect_close(out, _in_two_graphs(x), 1e-2)
+        del out
+        work(50)
+
+    def other_user(_: int) -> None:
+        torch.compiler.cudagraph_mark_step_begin()
+        work(50)
+
+    warnings, compiled, replays = _as_on_other_releases(), _graphed(_in_two_graphs), count_replays()
+    x = torch.randn(64, 64, device="cuda")
+    import_module("torch._inductor.cudagraph_trees")
+    with beside(first_user) as finish:
+        other_user(0)
+        others = Task(in_parallel, other_user, 3)
+        finish()
+        others.result()
+    _expect_replays(replays, 50 * 6)
+    expect(len(set(replays)) == 1 and not warnings, f"{len(set(replays))} threads replayed, with {warnings}")
+
+
+@scenario(gpu=True, limit=True, symptom="in validate_state|must not be None|seed")
+def functionalized_draws_beside_another_trace() -> None:
+    from torch._functorch.aot_autograd import aot_function
+
+    def trace(pause: Pause) -> None:
+        def draw(x: Any) -> Any:
+            if torch.fx.experimental.proxy_tensor.get_proxy_mode() is not None:
+                pause()
+            return x + torch.rand_like(x)
+
+        with torch._functorch.config.patch(functionalize_rng_ops=True):
+            aot_function(draw, lambda graph, _: graph)(torch.zeros(4, device="cuda"))
+
+    trace(bool)
+    with beside(trace):
+        aot_function(torch.sin, lambda graph, _: graph)(torch.zeros(4))
 
 
 @scenario(gpu=True, limit=True, symptom="lazy wrapper should be called at most once")
