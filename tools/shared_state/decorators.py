@@ -50,7 +50,7 @@ def _saved_on_entry(path, definition):
 def unpatched_writes():
     for path in sorted(ROOT.rglob("*.py")):
         file, source = path.relative_to(ROOT), path.read_bytes()
-        if file.parts[0] == "testing" or b"def __enter__" not in source:
+        if "testing" in file.parts or b"def __enter__" not in source:
             continue
         module = ".".join(("torch", *file.with_suffix("").parts)).removesuffix(".__init__")
         for node in ast.walk(ast.parse(source)):
