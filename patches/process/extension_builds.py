@@ -1,10 +1,9 @@
 """Lets threads ask cpp_extension.load or load_inline for the same new extension at the same time.
 
-Symptom: "cannot open shared object file", or a library that lacks its functions.
-Cause: a load records the extension as built before it takes the build folder's lock, and a second load believes
-    that. load_inline also empties and rewrites the source files that another load is reading.
+Symptom: "cannot open shared object file".
+Cause: a load records the extension as built before it takes the build folder's lock, and another believes that.
 Upstream: no report known.
-Remove: when torch does both under that lock.
+Remove: when torch records it under that lock.
 
 Until one of them has ended, overlapping loads all take the extension for new. Whichever gets torch's lock builds it.
 """
@@ -13,8 +12,6 @@ import sys
 from types import SimpleNamespace
 
 from torchfix_fx.editing import AroundHook, Edits, Target
-from torchfix_fx.isolation import lock_order
-from torchfix_fx.isolation.locks import Lock
 
 MODULE = "torch.utils.cpp_extension"
 
@@ -31,12 +28,8 @@ def apply(edits: Edits) -> None:
         finally:
             built_versions.pop(name, None)
 
-    # It leaves a file alone if that has the content already, so only the first thread writes.
-    edits.surround(extensions._maybe_write)(Lock(lock_order.EXTENSION_FILES).around())
-
 
 TARGETS = [
     Target(f"{MODULE}:_jit_compile", "name, sources, .*"),
-    Target(f"{MODULE}:_maybe_write", "filename, new_content"),
     Target(f"{MODULE}:JIT_EXTENSION_VERSIONER.get_version"),
 ]
