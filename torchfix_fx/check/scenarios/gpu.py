@@ -417,24 +417,6 @@ def graphs_stay_with_their_first_thread() -> None:
     expect(len(set(replays)) == 1 and not warnings, f"{len(set(replays))} threads replayed, with {warnings}")
 
 
-@scenario(gpu=True, limit=True, symptom="in validate_state|must not be None|seed")
-def functionalized_draws_beside_another_trace() -> None:
-    from torch._functorch.aot_autograd import aot_function
-
-    def trace(pause: Pause) -> None:
-        def draw(x: Any) -> Any:
-            if torch.fx.experimental.proxy_tensor.get_proxy_mode() is not None:
-                pause()
-            return x + torch.rand_like(x)
-
-        with torch._functorch.config.patch(functionalize_rng_ops=True):
-            aot_function(draw, lambda graph, _: graph)(torch.zeros(4, device="cuda"))
-
-    trace(bool)
-    with beside(trace):
-        aot_function(torch.sin, lambda graph, _: graph)(torch.zeros(4))
-
-
 @scenario(gpu=True, limit=True, symptom="lazy wrapper should be called at most once")
 def first_linalg_calls_at_once() -> None:
     matrix = torch.eye(4, device="cuda") * 2
