@@ -10,6 +10,7 @@ WATCHERS = [
         ("watch-overlaps", "torch"),
         ("watch-traces", "torch"),
         ("watch-globals", "torch"),
+        ("watch-blocks", "torch"),
         ("watch-compiles", "torch._dynamo"),
     )
 ]

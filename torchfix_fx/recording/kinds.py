@@ -36,6 +36,8 @@ KINDS = {
     ),
     "attention-backends": Kind(REMAINS, "Choose the backends once, before threads start."),
     "forward-mode": Kind(REMAINS, "Put one lock around forward-mode derivatives."),
+    "shared-autocast-object": Kind(REMAINS, "Make a new torch.autocast(...) for each `with` block."),
+    "sparse-checks-off": Kind(REMAINS, "Pass check_invariants= to the constructor, in place of a block."),
     "draws-replayed": Kind(
         REMAINS, "Use torchfix_fx.random_stream(), or TORCHFIX_FX_ENABLE=thread-streams.", True
     ),
