@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from types import CodeType
 from typing import NamedTuple
@@ -40,6 +41,12 @@ def stop_counting(manager: object) -> None:
 
 def is_counted(manager: object) -> bool:
     return not hasattr(manager, _UNCOUNTED)
+
+
+def run_uncompiled() -> object:
+    """The callback's result for "run this one call as it is". Before torch 2.7 it also holds for later calls."""
+    result = getattr(sys.modules["torch._dynamo.convert_frame"], "ConvertFrameReturn", None)
+    return result and result(apply_to_code=False)
 
 
 def revive(code: CodeType) -> None:

@@ -62,9 +62,11 @@ class _Origin:
         self.twins: list[weakref.ref[GuardManager]] = []
 
     def serves(self, request: _Request) -> bool:
-        return self.region == request.region and (
-            self.backend() is request.backend or self.backend() == request.backend
-        )
+        if self.region != request.region:
+            return False
+        # False stands for run-only mode, in which any backend's code will do.
+        backend = request.backend
+        return backend is False or self.backend() is backend or self.backend() == backend
 
 
 class _Current(ThreadLocal):
@@ -127,6 +129,11 @@ def _reuse(request: _Request, frame: Frame, entries: list[Entry]) -> Return | No
     return None
 
 
+def look_again(callback: object, frame: Frame, frame_state: dict[str, object]) -> Return | None:
+    """For another callback of Dynamo's: its result, if C++ has missed an entry that fits this call."""
+    return _reuse(_Request(callback, frame, frame_state), frame, entries_of(frame.f_code))
+
+
 def _perhaps_unlisted(request: _Request) -> list[Entry]:
     origins = [(getattr(manager, ORIGIN, None), manager) for manager in list(_latest.values())]
     return [
@@ -137,12 +144,12 @@ def _perhaps_unlisted(request: _Request) -> list[Entry]:
 
 
 def apply(edits: Edits) -> None:
-    _look_again(edits)
+    _look_before_compiling(edits)
     _leave_twins_uncounted(edits)
     _invalidate_twins(edits)
 
 
-def _look_again(edits: Edits) -> None:
+def _look_before_compiling(edits: Edits) -> None:
     dynamo = sys.modules[DYNAMO]
 
     @edits.surround(dynamo.CatchErrorsWrapper.__call__)

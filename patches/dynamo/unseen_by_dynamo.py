@@ -14,6 +14,7 @@ from typing import Any
 from torchfix_fx.editing import AroundHook, Edits, Return, Target, modules, rewrite
 from torchfix_fx.editing.edits import SET
 from torchfix_fx.isolation import compiling_threads, lock_order
+from torchfix_fx.patches.dynamo.cache_entries import run_uncompiled
 
 FUNCTIONS, CONVERT, RULES = (
     "torch._dynamo.variables.functions",
@@ -43,8 +44,7 @@ def _compile_nothing_under_our_locks(edits: Edits) -> None:
     @edits.surround(convert.CatchErrorsWrapper.__call__, part="compile_lock")
     def run_as_it_is() -> AroundHook:
         if lock_order.forbids_compiling(compiling_threads.more_than_one):
-            result = getattr(convert, "ConvertFrameReturn", None)  # From torch 2.7.
-            return Return(result and result(apply_to_code=False))
+            return Return(run_uncompiled())
         lock_order.check(lock_order.TORCH_COMPILE_LOCK)
         yield
 

@@ -61,7 +61,7 @@ class _Import(Block):
     def begin(self) -> None:
         def blocked_importers() -> list[int]:
             others = (claim.thread for claim in _lock.holders() if claim.thread != self.thread)
-            return [thread for thread in others if _waits_for(thread, self.thread)]
+            return [thread for thread in others if waits_for(thread, self.thread)]
 
         is_outermost = not blocks.own(_lock)
         super().begin()
@@ -73,11 +73,11 @@ class _Import(Block):
 
     def _borrow_locks(self, lenders: list[int]) -> None:
         """Otherwise Python would report a deadlock where one thread simply gets a half-run module."""
-        me, owners = self.thread, {lock: lock.owner for lock in _module_locks()}
+        me, owners = self.thread, {lock: lock.owner for lock in module_locks()}
         loans = [
             lock
             for lock, owner in owners.items()
-            if owner in lenders or (owner != me and _is_taken_early(lock) and _waits_for(owner, me))
+            if owner in lenders or (owner != me and _is_taken_early(lock) and waits_for(owner, me))
         ]
         for lock in loans:
             self.to_undo.callback(setattr, lock, "owner", owners[lock])
@@ -95,7 +95,12 @@ class _Import(Block):
         return True
 
 
-def _waits_for(thread: int | None, other: int) -> bool:
+def is_importing_here() -> bool:
+    """Whether this thread is running a module of those packages."""
+    return blocks.own(_Import) is not None
+
+
+def waits_for(thread: int | None, other: int) -> bool:
     """Whether the thread is blocked, perhaps through others, on a module's lock that the other holds."""
     passed = set()
     while thread is not None and thread not in passed:
@@ -109,7 +114,7 @@ def _waits_for(thread: int | None, other: int) -> bool:
     return False
 
 
-def _module_locks() -> list[Any]:
+def module_locks() -> list[Any]:
     locks = (reference() for reference in sys.modules[MODULE]._module_locks.copy().values())
     return [lock for lock in locks if lock is not None]
 
@@ -121,7 +126,7 @@ def _is_taken_early(lock: Any) -> bool:
 
 def _wants_a_submodule_of(name: str) -> bool:
     me = thread_id()
-    mine = [lock.name for lock in _module_locks() if lock.owner == me and _is_taken_early(lock)]
+    mine = [lock.name for lock in module_locks() if lock.owner == me and _is_taken_early(lock)]
     children = [each for each in mine if each.rpartition(".")[0] == name]
     # One that has no file may be an alias that the parent has yet to make.
     folders = getattr(sys.modules.get(name), "__dict__", {}).get("__path__", [])

@@ -1,0 +1,144 @@
+"""Keeps a compile, and an import that calls compiled code, from waiting for each other.
+
+Symptom: both threads hang for good.
+Cause: Dynamo runs the import statements that it traces, so it waits for a module's lock while it holds the compile
+    lock. The thread that is running that module wants the compile lock, as for a warm-up.
+Upstream: no report known.
+Remove: when Dynamo doesn't import under its lock.
+
+A compile that is about to wait for another thread's import is abandoned. Its thread makes that import without the
+compile lock, and starts again. That can't be done for an import inside a backend, or inside a module that the compile
+is running. There the importer gives way instead: its call runs uncompiled, with one warning.
+
+Locks: torch's compile lock, at the place where torch takes it.
+"""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, for_the_program
+from torchfix_fx.isolation import threads
+from torchfix_fx.log import warn_once
+from torchfix_fx.native import ThreadLocal, thread_id
+from torchfix_fx.patches.dynamo.cache_entries import run_uncompiled
+from torchfix_fx.patches.dynamo.shapes import Frame
+from torchfix_fx.patches.process import import_order
+
+DYNAMO, CONVERT = "torch._dynamo.convert_frame", "torch._dynamo.symbolic_convert"
+POLL_SECONDS = 0.05  # How often an importer that waits for the compile lock looks at its holder.
+
+
+class _WouldWait(BaseException):
+    """Takes a compile out of Dynamo, past its handlers for errors."""
+
+    def __init__(self, modules: set[str], do_import: Callable[[], object]) -> None:
+        self.modules, self.do_import = modules, do_import
+
+
+class _Own(ThreadLocal):
+    can_start_again = False
+    # An import in a cycle returns while its module still runs, so a call starts again only once for each module.
+    waited_for: frozenset[str] = frozenset()
+
+
+_own = _Own()
+
+
+def _import(names: Callable[[], list[str]], do_import: Callable[[], object]) -> object:
+    me, locks = thread_id(), import_order.module_locks()
+    busy = {lock.name for lock in locks if lock.owner not in (None, me)} - _own.waited_for
+    if _own.can_start_again and busy and (needed := busy.intersection(names())):
+        raise _WouldWait(needed, do_import)
+    outer = _own.can_start_again
+    try:
+        _own.can_start_again = False  # A module that has begun to run can't be run again.
+        return for_the_program(do_import)
+    finally:
+        _own.can_start_again = outer
+
+
+def _with_parents(name: str) -> list[str]:
+    """The modules that an import of this one may wait for."""
+    parent = name.rpartition(".")[0]
+    return [name] if name in sys.modules or not parent else [name, *_with_parents(parent)]
+
+
+def _import_module(name: str) -> object:
+    return _import(lambda: _with_parents(name), lambda: importlib.import_module(name))
+
+
+def _import_statement(name: str, fromlist: Sequence[str] | None, level: int, globals: dict[str, Any]) -> object:
+    def names() -> list[str]:
+        package = (globals.get("__package__") or "").rsplit(".", level - 1)[0] if level else ""
+        module = f"{package}.{name}".strip(".")
+        results = [f"{module}.{each}" for each in fromlist] if fromlist else [module.partition(".")[0]]
+        return [*_with_parents(module), *results]
+
+    return _import(names, functools.partial(__import__, name, fromlist=fromlist, level=level, globals=globals))
+
+
+def apply(edits: Edits) -> None:
+    _import_outside_the_lock(edits)
+    _let_importers_give_way(edits)
+
+
+def _import_outside_the_lock(edits: Edits) -> None:
+    convert = sys.modules[CONVERT]
+    translator = convert.InstructionTranslatorBase
+    edits.redirect(translator.IMPORT_NAME, {"__import__": _import_statement})
+    importer = getattr(convert, "_import_module", translator.import_source)  # The first, from torch 2.7.
+    edits.redirect(importer, {"importlib.import_module": _import_module})
+
+    @edits.surround(sys.modules[DYNAMO].CatchErrorsWrapper.__call__)
+    def start_again(self: Any, frame: Frame, cache_entry: object, frame_state: object) -> AroundHook:
+        outer, waited_for = _own.can_start_again, _own.waited_for
+        try:
+            _own.can_start_again = not threads.compile_lock()._is_owned()
+            yield
+            return None
+        except Failed as failure:
+            if not isinstance(stop := failure.error, _WouldWait):
+                raise
+        finally:
+            _own.can_start_again = outer
+        with suppress(Exception):  # The next attempt meets the error where Dynamo expects it.
+            stop.do_import()
+        try:
+            _own.waited_for |= stop.modules
+            return Return(for_the_program(self, frame, cache_entry, frame_state))
+        finally:
+            _own.waited_for = waited_for
+
+
+def _let_importers_give_way(edits: Edits) -> None:
+    dynamo = sys.modules[DYNAMO]
+
+    @edits.surround(dynamo.CatchErrorsWrapper.__call__, part="compile_lock")
+    def give_way() -> AroundHook:
+        lock, me = dynamo.compile_lock, thread_id()
+        if lock._is_owned() or all(each.owner != me for each in import_order.module_locks()):
+            return None
+        try:
+            while not import_order.waits_for(threads.compile_lock_holder(), me):
+                if for_the_program(lock.acquire, timeout=POLL_SECONDS):
+                    yield
+                    return None
+        finally:
+            if lock._is_owned():
+                lock.release()
+        warn_once(
+            "a compiled call in a module's top level ran uncompiled, because another thread's compile was waiting "
+            "for that module. Import it before threads start."
+        )
+        return Return(run_uncompiled())
+
+
+TARGETS = [
+    Target(f"{DYNAMO}:CatchErrorsWrapper.__call__", "self, frame, cache_entry, frame_state"),
+    Target(f"{CONVERT}:InstructionTranslatorBase.IMPORT_NAME", "self, inst"),
+    Target(f"{CONVERT}:InstructionTranslatorBase.import_source", until="2.7"),
+]
