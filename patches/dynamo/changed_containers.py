@@ -72,7 +72,9 @@ def apply(edits: Edits) -> None:
             yield
             return None
         except Failed as failure:
-            if not (isinstance(failure.error, crashes) and any(_has_changed(*each) for each in read.values())):
+            if not (
+                isinstance(failure.error, crashes) and any(_has_changed(*each) for each in read.values())
+            ):
                 raise
             if own.attempt == ATTEMPTS and self._one_graph:
                 raise

@@ -71,14 +71,18 @@ def _import_module(name: str) -> object:
     return _import(lambda: _with_parents(name), lambda: importlib.import_module(name))
 
 
-def _import_statement(name: str, fromlist: Sequence[str] | None, level: int, globals: dict[str, Any]) -> object:
+def _import_statement(
+    name: str, fromlist: Sequence[str] | None, level: int, globals: dict[str, Any]
+) -> object:
     def names() -> list[str]:
         package = (globals.get("__package__") or "").rsplit(".", level - 1)[0] if level else ""
         module = f"{package}.{name}".strip(".")
         results = [f"{module}.{each}" for each in fromlist] if fromlist else [module.partition(".")[0]]
         return [*_with_parents(module), *results]
 
-    return _import(names, functools.partial(__import__, name, fromlist=fromlist, level=level, globals=globals))
+    return _import(
+        names, functools.partial(__import__, name, fromlist=fromlist, level=level, globals=globals)
+    )
 
 
 def apply(edits: Edits) -> None:

@@ -51,7 +51,9 @@ class _Pools:
     @property
     def ThreadPoolExecutor(self) -> object:
         pool = self.module.ThreadPoolExecutor
-        return _lasting(pool) if isinstance(pool, type) and issubclass(pool, ThreadPoolExecutor) else pool
+        # A test may have put a mock there.
+        is_a_pool = isinstance(pool, type) and issubclass(pool, ThreadPoolExecutor)
+        return _lasting(pool) if is_a_pool else pool
 
 
 def apply(edits: Edits) -> None:

@@ -10,6 +10,8 @@ Remove: with support for torch 2.15.
 Under any other stance, compiled calls use torch's own function to choose their callback.
 """
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable
 from types import SimpleNamespace

@@ -14,6 +14,7 @@ import threading
 import types
 import weakref
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from torchfix_fx.check.harness import (
     scenario,
     wait,
 )
-from torchfix_fx.check.scenarios.activities import X, pausing_at
+from torchfix_fx.check.scenarios.activities import X
 from torchfix_fx.check.symptoms import COUNTS, HANG
 
 GROUP = "compiling"
@@ -43,37 +44,33 @@ def _entries(function: Any) -> list[Any]:
     return list(torch._C._dynamo.eval_frame._debug_get_cache_entry_list(function.__code__))
 
 
-def _overtaken_lookup(stance: str, **options: bool) -> tuple[Any, Backend]:
+def overtaken_lookup(forbid_compiles: Callable[[Any], object]) -> tuple[Any, Backend]:
     """Two calls need the second entry. One moves it to the front while the other is still testing the first."""
 
     def scale(x: Any, factor: int) -> Any:
         return x * factor
 
-    def first_guard(_: object) -> bool:
+    def pause_if_asked(position: int, _: object) -> bool:
+        pauses.pop((threading.get_ident(), position), bool)()
         return True
 
-    def second_guard(_: object) -> bool:
-        return True
-
-    def call_pausing_in(guard: Any) -> Callable[[Pause], None]:
-        def call(pause: Pause) -> None:
-            with pausing_at(pause, lambda frame: frame.f_code is guard.__code__):
-                expect_close(compiled(X, 2), X * 2)
-
-        return call
+    def call_pausing_in(position: int, pause: Pause) -> None:
+        pauses[threading.get_ident(), position] = pause
+        expect_close(compiled(X, 2), X * 2)
 
     needs(hasattr(torch.compiler, "set_stance"), "stances")
-    backend = Backend()
+    backend, pauses = Backend(), dict[tuple[int, int], Pause]()
     compiled = torch.compile(scale, backend=backend, dynamic=False)
     for factor in (2, 3):
         compiled(X, factor)
-    for entry, guard in zip(_entries(scale), (first_guard, second_guard), strict=True):
+    for position, entry in enumerate(_entries(scale)):
+        guard = partial(pause_if_asked, position)
         try:
             entry.guard_manager.root.add_lambda_guard(guard, ["a place to pause"])
         except TypeError:  # Later releases also want the user's stack.
             entry.guard_manager.root.add_lambda_guard(guard, ["a place to pause"], None)
-    torch.compiler.set_stance(stance, **options)
-    with beside(call_pausing_in(second_guard)) as overtake, beside(call_pausing_in(first_guard)):
+    forbid_compiles(compiled)
+    with beside(partial(call_pausing_in, 1)) as overtake, beside(partial(call_pausing_in, 0)):
         overtake()
     backend.expect(compiles=2, runs=4)
     return compiled, backend
@@ -81,20 +78,30 @@ def _overtaken_lookup(stance: str, **options: bool) -> tuple[Any, Backend]:
 
 @scenario("warm-stances", limit=torch.__version__ < "2.7", symptom="Detected recompile")
 def warm_call_under_fail_on_recompile() -> None:
-    compiled, _ = _overtaken_lookup("fail_on_recompile")
+    compiled, _ = overtaken_lookup(lambda _: torch.compiler.set_stance("fail_on_recompile"))
     with expect_error(RuntimeError, "Detected recompile"):
         compiled(X, 4)
 
 
 @scenario("warm-stances", limit=torch.__version__ < "2.7", symptom=COUNTS)
 def warm_call_under_eager_on_recompile() -> None:
-    compiled, backend = _overtaken_lookup("eager_on_recompile")
+    compiled, backend = overtaken_lookup(lambda _: torch.compiler.set_stance("eager_on_recompile"))
     expect_close(compiled(X, 4), X * 4)
     backend.expect(compiles=2, runs=4)
     torch.compiler.set_stance("default")
     for factor in (2, 3, 4):
         expect_close(compiled(X, factor), X * factor)
     backend.expect(compiles=3, runs=7)
+
+
+def use_up_the_recompile_limit(compiled: Any) -> None:
+    with torch._dynamo.config.patch(cache_size_limit=2):
+        compiled(X, 4)
+
+
+@scenario(limit=True, symptom=COUNTS)
+def warm_call_past_the_recompile_limit() -> None:
+    overtaken_lookup(use_up_the_recompile_limit)
 
 
 @scenario("dying-entries", symptom="KeyError")
@@ -144,12 +151,27 @@ def _changing_at(function_name: str, change: Callable[[int], object], times: int
 
 @scenario("dict-snapshots", symptom="during iteration")
 def dict_grows_all_through_a_compile() -> None:
-    for table in ({}, collections.OrderedDict(), collections.defaultdict(int)):
+    tables: list[dict[Any, Any]] = [{}, collections.OrderedDict(), collections.defaultdict(int)]
+    for table in tables:
         table.update(gain=2, offset=1)
         backend = Backend()
-        with _changing_at("build_key_value", lambda count, table=table: table.setdefault(count, 0), 100):
+        with _changing_at("is_literal", table.setdefault, 200):
             expect_close(torch.compile(_look_up, backend=backend, fullgraph=True)(X, table), X * 2)
         backend.expect(compiles=1, runs=1)
+
+
+@scenario("dict-snapshots", symptom="during iteration")
+def object_gains_attributes_all_through_a_compile() -> None:
+    class Settings:
+        pass
+
+    needs(torch.__version__ >= "2.12", "separate handling of __dict__")
+    settings, backend = Settings(), Backend()
+    vars(settings).update(gain=2, offset=1)
+    compiled = torch.compile(lambda x: _look_up(x, settings.__dict__), backend=backend, fullgraph=True)
+    with _changing_at("build", lambda count: setattr(settings, f"extra{count}", 0), 30):
+        expect_close(compiled(X), X * 2)
+    backend.expect(compiles=1, runs=1)
 
 
 def _compile_while_keys_move(times: int, **options: Any) -> Backend:
@@ -213,7 +235,9 @@ def traced_import_of_a_module_that_warms_up() -> None:
 
 @scenario("imports-in-compiles", symptom=HANG)
 def backend_imports_a_module_that_warms_up() -> None:
-    _call_beside_the_import(lambda x: x * 2, Backend(on_compile=lambda: importlib.import_module("slow_plugin")))
+    _call_beside_the_import(
+        lambda x: x * 2, Backend(on_compile=lambda: importlib.import_module("slow_plugin"))
+    )
 
 
 def _outlive_the_main_thread(work: str) -> None:
