@@ -6,11 +6,13 @@ Cause: Inductor builds kernels in thread pools. Python closes every pool as the 
 Upstream: no report known.
 Remove: when Inductor falls back on building kernels by itself.
 
-A job that its pool refuses for that reason runs at once on the calling thread, as it would with compile_threads=1.
+A job that its pool refuses for that reason gets a thread of its own. It can't run on the caller's, since Inductor submits
+jobs while it holds the file locks that they need.
 """
 
 import functools
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, thread
 from types import ModuleType
@@ -23,6 +25,10 @@ ONLY_LINES_WITH = {"AlgorithmSelectorCache.make_precompile_fn": ("ThreadPoolExec
 
 
 class _LastingPool(ThreadPoolExecutor):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._late_workers = threading.Semaphore(self._max_workers)
+
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Future[Any]":
         try:
             return super().submit(fn, *args, **kwargs)
@@ -30,16 +36,23 @@ class _LastingPool(ThreadPoolExecutor):
             if not thread._shutdown:
                 raise
         future: Future[Any] = Future()
-        try:
-            future.set_result(fn(*args, **kwargs))
-        except Exception as error:
-            future.set_exception(error)
+        threading.Thread(target=self._run_late, args=(future, lambda: fn(*args, **kwargs))).start()
         return future
+
+    def _run_late(self, future: "Future[Any]", job: Callable[[], object]) -> None:
+        with self._late_workers:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(job())
+                except BaseException as error:
+                    future.set_exception(error)
 
 
 @functools.cache
 def _lasting(pool: type) -> type:
-    return type(pool.__name__, (_LastingPool, pool), {})
+    """A subclass's own `submit` comes first, so that what it adds to a job also reaches a late one."""
+    bases = (_LastingPool,) if pool is ThreadPoolExecutor else (pool, _LastingPool)
+    return type(pool.__name__, bases, {})
 
 
 class _Pools:

@@ -17,7 +17,9 @@ def import_inductor() -> None:
 def build_kernel() -> None:
     """This is how Inductor hands over each C++ kernel. A real one would take a compiler, and many seconds."""
     submit = torch._inductor.async_compile.AsyncCompile.submit
-    expect(submit(lambda: "kernel").result(WAIT_SECONDS) == "kernel", "wrong values")
+    with (file_lock := threading.Lock()):
+        job = submit(lambda: file_lock.acquire(timeout=WAIT_SECONDS))
+    expect(job.result(WAIT_SECONDS), "hung: the job waited for a lock that its submitter held")
     expect(isinstance(submit(lambda: 1 / 0).exception(WAIT_SECONDS), ZeroDivisionError), "an error was lost")
 
 
