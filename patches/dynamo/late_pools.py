@@ -6,8 +6,8 @@ Cause: Inductor builds kernels in thread pools. Python closes every pool as the 
 Upstream: no report known.
 Remove: when Inductor falls back on building kernels by itself.
 
-A job that its pool refuses for that reason gets a thread of its own. It can't run on the caller's, since Inductor submits
-jobs while it holds the file locks that they need.
+A job that its pool refuses for that reason gets a thread of its own. It can't run on the caller's, since
+Inductor submits jobs while it holds the file locks that they need.
 """
 
 import functools
