@@ -25,7 +25,8 @@ BESIDE_A_COMPILE = (
     "compiling-flags", "call-flags", "skip-rules", "compile-metrics", "export-compile-lock", "fullgraph-count",
     "compile-once", "safe-reset", "global-settings", "inductor-lowering", "aot-switches", "external-objects",
     "operator-kernels", "import-order", "fork-child", "switch-interval", "source-parsing", "frame-evaluator",
-    "fake-device-guard", "unseeded-streams", "own-streams", "python-rewinds",
+    "fake-device-guard", "unseeded-streams", "own-streams", "python-rewinds", "dict-snapshots", "changed-containers",
+    "dying-entries", "imports-in-compiles", "late-pools", "late-imports",
 )  # fmt: skip
 SUPPORT, WITH_THREADS = Matters.ONLY_TO_OTHERS, Matters.WITH_THREADS
 

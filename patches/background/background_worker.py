@@ -33,7 +33,7 @@ from torchfix_fx.log import warn_once
 from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.background import caller_state, job
 from torchfix_fx.patches.background.backlog import Backlog, Pending
-from torchfix_fx.patches.background.job import Job, NeedsCaller
+from torchfix_fx.patches.background.job import Job, NeedsCaller, Skipped
 from torchfix_fx.patches.dynamo import (
     checked_compiles,
     compile_once,
@@ -79,6 +79,7 @@ class _Function(NamedTuple):
 class _Setbacks(NamedTuple):
     in_a_row: int = 0
     reason_for_inline: str | None = None
+    may_be_skipped: bool = False
 
 
 this_thread = _ThisThread()
@@ -89,6 +90,9 @@ _setbacks: dict[object, _Setbacks] = {}
 def _note_the_end(function: object, error: BaseException | None) -> None:
     count = _setbacks.pop(function, _Setbacks()).in_a_row + 1
     if error is None:
+        return
+    if isinstance(error, Skipped):
+        _setbacks[function] = _Setbacks(count, str(error), may_be_skipped=True)
         return
     if isinstance(error, Changed):
         reason, is_final = f"{error} changed meanwhile", count >= ATTEMPTS
@@ -130,13 +134,17 @@ def _on_a_miss(self: Any, frame: Any, frame_state: dict[str, object]) -> AroundH
         return Return(answer)
     function = _function_of(self, frame)
     setbacks = _setbacks.get(function, _Setbacks())
-    if reason := caller_state.obstacle(compile_once.backend_of(self)) or setbacks.reason_for_inline:
+    # Confirming a skip takes only a trace, so it is put off until it needn't wait for another compile.
+    is_put_off = setbacks.may_be_skipped and bool(backlog.pending)
+    obstacle = caller_state.obstacle(compile_once.backend_of(self))
+    if reason := obstacle or (None if is_put_off else setbacks.reason_for_inline):
         yield from _compile_inline(frame, function, setbacks, reason)
         return None
     compiling_threads.expect_a_second()
     answer = run_eagerly_once()
     if not is_nested:
-        _ask_for_a_compile(self, frame, frame_state, function, answer)
+        if not is_put_off:
+            _ask_for_a_compile(self, frame, frame_state, function, answer)
         answer.callback, this_thread.eager_call = self, weakref.ref(answer)
     if python_rewinds.are_made_by_cpp():
         python_rewinds.this_thread.in_place_of_the_next = faults.nothing
@@ -156,18 +164,23 @@ def _ask_for_a_compile(
 
 
 def _compile_inline(frame: Any, function: _Function, setbacks: _Setbacks, reason: str) -> AroundHook:
-    warn_once(f"{_name_of(frame)} is compiled in the call, not in the background, because {reason}.")
-    events.emit("compiled-inline", name=_name_of(frame), reason=reason)
+    def report() -> None:
+        warn_once(f"{_name_of(frame)} is compiled in the call, not in the background, because {reason}.")
+        events.emit("compiled-inline", name=_name_of(frame), reason=reason)
+
+    if not setbacks.may_be_skipped:
+        report()
     try:
-        this_thread.checks_its_compile = (
-            setbacks.in_a_row >= ATTEMPTS
-        )  # What kept changing may go on doing so.
-        yield
+        # What kept changing may go on doing so.
+        this_thread.checks_its_compile = setbacks.in_a_row >= ATTEMPTS
+        result = yield
     finally:
         this_thread.checks_its_compile = False
+    if setbacks.may_be_skipped and result.guarded_code is not None:
+        report()
     # After an error, each call compiles and raises again, as on stock torch.
     if setbacks.reason_for_inline:
-        _setbacks[function] = setbacks._replace(reason_for_inline=None)
+        _setbacks[function] = _Setbacks(setbacks.in_a_row)
 
 
 def _answer_that_needs_no_compile(callback: Any, frame: Any) -> object:

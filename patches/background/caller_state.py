@@ -86,7 +86,7 @@ def obstacle(backend: object) -> str | None:
     if _is_distributed():
         return "the ranks of a process group have to run the same code"
     if _may_be_replayed():
-        return "a checkpoint has to replay the same code that it first ran"
+        return "it runs where a checkpoint may replay it, and has to run the same code then"
     if torch._C._len_torch_dispatch_stack() or torch._C._functorch.get_dynamic_layer_stack_depth():
         return "it is called under a dispatch mode or a torch.func transform"
     if torch.autograd.forward_ad._current_level >= 0:

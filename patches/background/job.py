@@ -19,7 +19,7 @@ from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.background import background_backward
 from torchfix_fx.patches.background.caller_state import CallerState
 from torchfix_fx.patches.background.snapshot import Snapshot
-from torchfix_fx.patches.dynamo import compile_once, python_rewinds
+from torchfix_fx.patches.dynamo import compile_once, imports_in_compiles, python_rewinds
 from torchfix_fx.patches.dynamo.checked_compiles import Changed, Check
 from torchfix_fx.patches.process import switch_interval
 from torchfix_fx.patches.streams import stream
@@ -27,6 +27,10 @@ from torchfix_fx.patches.streams import stream
 
 class NeedsCaller(BaseException):
     """Only the calling thread can compile this. The message says why."""
+
+
+class Skipped(NeedsCaller):
+    """Dynamo would skip the code for good. The cause may be state that only the call had, so a call has to confirm it."""
 
 
 class Cancelled(BaseException):
@@ -57,10 +61,13 @@ class Job(Check):
         self.missed = compile_once.entries_for(callback, frame)
         self.is_cancelled = False
         self.copied: set[int] = set()
+        self.switches = _switches_of_the_process()
 
     def run(self) -> None:
         """On a thread of its own. Raises Changed, NeedsCaller, Cancelled or the compile's error."""
         this_thread.job, python_rewinds.this_thread.never_rewinds = self, True
+        # A module that warms its model up may be waiting for this very compile.
+        imports_in_compiles.this_thread.in_place_of_waiting = _refuse_to_wait
         compiling_threads.enter()
         self.context.run(self._run_as_the_caller)
 
@@ -68,6 +75,7 @@ class Job(Check):
         """Of the call's arguments, at once. Dynamo's garbage may refer to this job for a while."""
         for holder in (self.snapshot, self.frame, self.caller_state):
             vars(holder).clear()
+        self.context = contextvars.Context()
 
     def _run_as_the_caller(self) -> None:
         with ExitStack() as stack:
@@ -77,15 +85,27 @@ class Job(Check):
             stack.enter_context(stream.Use(stream.seeded(0)))
             self.caller_state.take_on(stack)
             stack.enter_context(background_backward.compiled_at_once())
+            # A hook that was there only for the call is gone by now, and the graph mustn't serve calls that have it.
+            stack.enter_context(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
             self._check_the_call()
-            self.frame.f_locals = self.snapshot.restore()
+            self.frame.f_locals = self.snapshot.restore() | self._free_variables()
             self.copied = set(map(id, self.snapshot.copies.values()))
             if self._is_compiled_by_now():
                 return
             entries = torch._C._dynamo.eval_frame._debug_get_cache_entry_list(self.code)
             result = self.callback(self.frame, next(iter(entries), None), self.frame_state)
             self._check_the_call()
-            self._install(result)
+            if result.guarded_code is None:
+                raise Skipped("Dynamo would have skipped it in the state that came after the call")
+            _add_to_the_cache(self.code, self.callback, result)
+
+    def _free_variables(self) -> dict[str, object]:
+        """As they are now, since the trace reads the cells themselves."""
+        values = {}
+        for name, cell in zip(self.code.co_freevars, self.frame.closure or (), strict=True):
+            with suppress(ValueError):  # It is empty.
+                values[name] = cell.cell_contents
+        return values
 
     def _check_the_call(self) -> None:
         if self.is_cancelled:
@@ -102,11 +122,13 @@ class Job(Check):
             raise Changed("the state that the call was made in")
         return bool(serving)
 
-    def meet(self, value: object) -> None:
+    def meet(self, value: Any) -> None:
         if self.is_cancelled:
             raise Cancelled
         if id(value) in self.snapshot.copies:  # Dynamo would take it and its copy for two objects.
             raise NeedsCaller("it changes an argument that it also reaches in another way")
+        if id(value) in self.switches:
+            raise NeedsCaller(f"tracing its {value.__name__} would switch the whole process")
         if issubclass(type(value), ThreadLocal):
             raise NeedsCaller("it reads a threading.local")
         if issubclass(type(value), torch.optim.Optimizer):
@@ -116,13 +138,31 @@ class Job(Check):
         if id(value) in self.copied:
             raise NeedsCaller("it changes an argument whose identity Dynamo guards")
 
-    def _install(self, result: Any) -> None:
-        if result.guarded_code is not None:
-            _add_to_the_cache(self.code, self.callback, result)
-        elif compile_once.region() not in (None, -1):  # Only a call can mark the code for one region.
-            raise NeedsCaller("Dynamo leaves it uncompiled")
-        elif result.apply_to_code:
-            torch._C._dynamo.eval_frame.set_code_exec_strategy(self.code, result.frame_exec_strategy)
+    def after_a_trace(self) -> None:
+        """The program may have gone back to a state that has its code, as from eval() to train()."""
+        self._is_compiled_by_now()
+
+
+def _switches_of_the_process() -> set[int]:
+    """The ids of the functions that Dynamo really calls as it traces them, and that would switch the eager calls too."""
+    cuda, forward_ad = torch.backends.cuda, torch.autograd.forward_ad
+    attention = sys.modules.get("torch.nn.attention")
+    switches = [
+        *(getattr(attention, name, None) for name in ("sdpa_kernel", "_sdpa_kernel_variadic")),
+        *(cuda.sdp_kernel, cuda.enable_flash_sdp, cuda.enable_mem_efficient_sdp, cuda.enable_math_sdp),
+        *(
+            cuda.enable_cudnn_sdp,
+            torch.use_deterministic_algorithms,
+            forward_ad.dual_level,
+            forward_ad.enter_dual_level,
+        ),
+        torch._functorch.eager_transforms.jvp_increment_nesting,
+    ]
+    return {id(each) for each in switches if each is not None}
+
+
+def _refuse_to_wait(module: str) -> None:
+    raise NeedsCaller(f"it imports {module}, which a thread is still running")
 
 
 def _add_to_the_cache(code: Any, callback: object, result: object) -> None:

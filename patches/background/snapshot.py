@@ -6,6 +6,7 @@ referred to. Whatever is still the same when the compile begins is used as it is
 
 from collections import OrderedDict, defaultdict, deque
 from operator import is_
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,7 +21,11 @@ _COLLECTIONS = (list, tuple, set, deque)
 def _is_plain_object(kind: type) -> bool:
     """Whether all of its state is in its __dict__, so that a copy needs none of its code."""
     has_more = hasattr(kind, "__del__") or any(vars(base).get("__slots__") for base in kind.__mro__)
-    is_plain = kind.__new__ is object.__new__ and kind.__dictoffset__ != 0 and not has_more
+    is_plain = (
+        kind.__new__ in (object.__new__, SimpleNamespace.__new__)
+        and kind.__dictoffset__ != 0
+        and not has_more
+    )
     return is_plain and not issubclass(kind, torch.nn.Module)
 
 
@@ -91,7 +96,7 @@ class Snapshot:
             copy = self.copies[key] = value.copy()
             copy.clear()
         else:
-            copy = self.copies[key] = object.__new__(kind)
+            copy = self.copies[key] = kind.__new__(kind)
         if kind in _COLLECTIONS:
             (copy.update if kind is set else copy.extend)(contents)
         else:

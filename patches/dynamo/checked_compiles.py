@@ -48,6 +48,21 @@ class Check:
     def guard_identity_of(self, value: object) -> None:
         pass
 
+    def after_a_trace(self) -> None:
+        pass
+
+
+class _Globals:
+    """From torch 2.15, Dynamo takes its own globals away again when it gives up on a trace. That is no change."""
+
+    def __init__(self, real: dict[str, Any]) -> None:
+        self.real, self.dynamos = real, dict[str, Any]()
+
+    def __getitem__(self, name: str) -> object:
+        if name.startswith("__") and name in self.real:
+            self.dynamos[name] = self.real[name]
+        return self.dynamos[name] if name in self.dynamos else self.real[name]
+
 
 class _Trace:
     """What one trace has read. A name is Dynamo's expression for a value, such as `L['self'].training`."""
@@ -99,14 +114,16 @@ def _compile(
         return for_the_program(sys.modules[CONVERT]._compile, code, f_globals, f_locals, *rest, **options)
 
     def compile_checked(check: Check) -> Any:
-        scope = {"L": f_locals, "G": f_globals}
+        scope = {"L": f_locals, "G": _Globals(f_globals)}
         rehearsal = _watch(compile_plainly, _Trace(check, scope, is_rehearsal=True))
         if rehearsal.guarded_code is None:  # Dynamo leaves this frame alone.
             return rehearsal
+        check.after_a_trace()
         result = _watch(compile_plainly, _Trace(check, scope, is_rehearsal=False))
         verdict = rehearsal.guarded_code.guard_manager.check_verbose(f_locals)
         if not verdict.result:
             raise Changed(next(iter(verdict.verbose_code_parts), "a guard").partition("  #")[0].strip())
+        check.after_a_trace()
         return result
 
     outer, _this_thread.trace = _this_thread.trace, None

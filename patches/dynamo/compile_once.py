@@ -210,7 +210,10 @@ def _invalidate_twins(edits: Edits) -> None:
 
     @edits.replace(checker, "invalidate")
     def invalidate(self: object, *args: Any, **kwargs: Any) -> None:
-        origin = getattr(getattr(self, manager_field(self), None), "__dict__", {}).pop(ORIGIN, None)
+        notes = getattr(getattr(self, manager_field(self), None), "__dict__", {})
+        origin = (
+            notes.pop(ORIGIN, None) if ORIGIN in notes else None
+        )  # In torch 2.5, a dead guard is a class.
         twins = [reference() for reference in origin.twins] if origin else []
         for twin in filter(None, twins):
             holder = SimpleNamespace(check_fn=twin, guard_manager=twin)

@@ -39,26 +39,30 @@ class _WouldWait(BaseException):
         self.modules, self.do_import = modules, do_import
 
 
-class _Own(ThreadLocal):
+class _ThisThread(ThreadLocal):
     can_start_again = False
     # An import in a cycle returns while its module still runs, so a call starts again only once for each module.
     waited_for: frozenset[str] = frozenset()
+    # A compile in the background sets this. It is given the module, and raises.
+    in_place_of_waiting: Callable[[str], None] | None = None
 
 
-_own = _Own()
+this_thread = _ThisThread()
 
 
 def _import(names: Callable[[], list[str]], do_import: Callable[[], object]) -> object:
     me, locks = thread_id(), import_order.module_locks()
-    busy = {lock.name for lock in locks if lock.owner not in (None, me)} - _own.waited_for
-    if _own.can_start_again and busy and (needed := busy.intersection(names())):
+    busy = {lock.name for lock in locks if lock.owner not in (None, me)} - this_thread.waited_for
+    if this_thread.in_place_of_waiting and busy and (needed := busy.intersection(names())):
+        this_thread.in_place_of_waiting(min(needed))
+    if this_thread.can_start_again and busy and (needed := busy.intersection(names())):
         raise _WouldWait(needed, do_import)
-    outer = _own.can_start_again
+    outer = this_thread.can_start_again
     try:
-        _own.can_start_again = False  # A module that has begun to run can't be run again.
+        this_thread.can_start_again = False  # A module that has begun to run can't be run again.
         return for_the_program(do_import)
     finally:
-        _own.can_start_again = outer
+        this_thread.can_start_again = outer
 
 
 def _with_parents(name: str) -> list[str]:
@@ -68,6 +72,9 @@ def _with_parents(name: str) -> list[str]:
 
 
 def _import_module(name: str) -> object:
+    """Dynamo does this to name the globals of a function that it has met, so a half-run module will do."""
+    if this_thread.in_place_of_waiting and name in sys.modules:
+        return sys.modules[name]
     return _import(lambda: _with_parents(name), lambda: importlib.import_module(name))
 
 
@@ -99,23 +106,23 @@ def _import_outside_the_lock(edits: Edits) -> None:
 
     @edits.surround(sys.modules[DYNAMO].CatchErrorsWrapper.__call__)
     def start_again(self: Any, frame: Frame, cache_entry: object, frame_state: object) -> AroundHook:
-        outer, waited_for = _own.can_start_again, _own.waited_for
+        outer, waited_for = this_thread.can_start_again, this_thread.waited_for
         try:
-            _own.can_start_again = not threads.compile_lock()._is_owned()
+            this_thread.can_start_again = not threads.compile_lock()._is_owned()
             yield
             return None
         except Failed as failure:
             if not isinstance(stop := failure.error, _WouldWait):
                 raise
         finally:
-            _own.can_start_again = outer
+            this_thread.can_start_again = outer
         with suppress(Exception):  # The next attempt meets the error where Dynamo expects it.
             stop.do_import()
         try:
-            _own.waited_for |= stop.modules
+            this_thread.waited_for |= stop.modules
             return Return(for_the_program(self, frame, cache_entry, frame_state))
         finally:
-            _own.waited_for = waited_for
+            this_thread.waited_for = waited_for
 
 
 def _let_importers_give_way(edits: Edits) -> None:

@@ -73,6 +73,16 @@ def run_own_hooks(module: object, args: object, kwargs: object = None) -> object
     return args, kwargs
 
 
+def _leave_the_hook_out() -> AroundHook:
+    """Of a pickle or a copy, which then loads without the package."""
+    state = yield
+    hooks = state.get("_forward_pre_hooks", {}).copy()
+    for key in [key for key, hook in hooks.items() if hook is run_own_hooks]:
+        for name in ("_forward_pre_hooks", "_forward_pre_hooks_with_kwargs"):
+            state[name] = state[name].copy()
+            state[name].pop(key, None)
+
+
 def _flag(name: str) -> property:
     def read(module: Any) -> bool:
         own = holding(module, name)
@@ -100,6 +110,7 @@ def _only_set_the_flag(self: object, enabled: bool) -> AroundHook:
 
 def _confine_adapter_names(edits: Edits) -> None:
     edits.surround(torch.nn.Module.register_forward_pre_hook)(_keep_hook_in_its_call)
+    edits.surround(torch.nn.Module.__getstate__)(_leave_the_hook_out)
     for package, name in TUNERS.items():
         tuner: Any = getattr(sys.modules.get(f"peft.tuners.{package}.model"), name, None)
         if hasattr(tuner, "_enable_peft_forward_hooks"):

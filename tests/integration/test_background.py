@@ -91,6 +91,20 @@ def test_the_setting_reaches_every_way_to_call_torch_compile(python):
     assert python(program, TORCHFIX_FX_ENABLE="background-compile").stdout == "False True True\n" * 2
 
 
+def test_a_module_can_warm_its_model_up_as_it_is_imported(python, script):
+    module = """
+    import torch, torchfix_fx
+    SCALE = 2
+    class Layer(torch.nn.Module):
+        def forward(self, x):
+            return x * SCALE, torch.compiler.is_dynamo_compiling()
+    fast = torchfix_fx.compile_in_background(torch.nn.Sequential(Layer()), backend="eager")
+    print(fast(torch.ones(1))[1], torchfix_fx.wait_for_compiles(60), fast(torch.ones(1))[1])
+    """
+    script(module, "application.py")
+    assert python("import application").stdout == "False True True\n"
+
+
 def test_nothing_is_loaded_until_it_is_asked_for(python):
     python("""
     import sys, torch, torchfix_fx

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import torchfix_fx
 from torchfix_fx import compile_in_background
 from torchfix_fx.check.harness import Backend, in_parallel, wait
+from torchfix_fx.patches.background.job import Job
 
 X = torch.arange(6.0).reshape(2, 3)
 SECONDS = 120
@@ -462,6 +463,86 @@ def test_a_reset_drops_what_is_pending(held):
     settle()
     assert not reset.is_alive() and not torch._dynamo.eval_frame._debug_get_cache_entry_list(double.__code__)
     assert torch.equal(rounds(2, lambda: fast(X)), X * 2) and len(held.runs) == 1
+
+
+@contextlib.contextmanager
+def with_a_hook(model):
+    with model[0].register_forward_hook(lambda module, args, result: result * 0):
+        yield
+
+
+@contextlib.contextmanager
+def in_eval_mode(model):
+    model.eval()
+    yield
+    model.train()
+
+
+@pytest.mark.parametrize("block", [with_a_hook, in_eval_mode])
+def test_a_state_that_lasts_only_for_the_call_gets_its_own_code(block, monkeypatch):
+    def run_once_the_block_has_ended(job):
+        wait(has_ended)
+        run(job)
+
+    run, has_ended = Job.run, threading.Event()
+    monkeypatch.setattr(Job, "run", run_once_the_block_has_ended)
+    model, backend = (
+        torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Dropout(1.0), torch.nn.Sigmoid()),
+        Backend(),
+    )
+    model.train(block is in_eval_mode)
+    fast = compile_in_background(model, backend=backend)
+    for _ in range(6):
+        before = len(backend.runs)
+        has_ended.clear()
+        with block(model):
+            assert torch.equal(fast(X), model(X))
+        has_ended.set()
+        settle()
+    assert len(backend.runs) > before and len(backend.compiles) == 2
+
+
+def test_state_that_is_gone_does_not_get_the_function_skipped():
+    def step(x, values):
+        for _ in range(2):
+            x = x.sin() + next(values)
+        return x
+
+    backend = Backend()
+    fast = compile_in_background(step, backend=backend)
+    assert torch.equal(rounds(3, lambda: fast(X, iter((X, X)))), step(X, iter((X, X))))
+    assert backend.runs
+
+
+def test_code_below_a_graph_break_in_a_loop_is_reached(inline_reasons):
+    def step(x):
+        for _ in range(len(x)):
+            x = double(x)
+            torch._dynamo.graph_break()
+        return x
+
+    backend = in_the_background()
+    fast = compile_in_background(step, backend=backend)
+    assert torch.equal(rounds(5, lambda: fast(X)), X * 4)
+    assert backend.runs and not inline_reasons()
+
+
+def with_math_attention(x):
+    with sdpa_kernel(SDPBackend.MATH):
+        return x + 1
+
+
+def with_a_derivative(x):
+    return torch.func.jvp(torch.sin, (x,), (x,))[1]
+
+
+@pytest.mark.parametrize("function", [with_math_attention, with_a_derivative])
+def test_a_switch_of_the_whole_process_is_traced_only_in_the_call(function, inline_reasons):
+    backend = Backend("aot_eager")
+    fast = compile_in_background(function, backend=backend)
+    torch.testing.assert_close(rounds(2, lambda: fast(X)), function(X))
+    backend.expect(compiles=1, runs=1)
+    assert "the whole process" in inline_reasons()[0]
 
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
