@@ -16,6 +16,7 @@ TESTED = {
 }
 FINGERPRINTS: dict[str, list[str]] = {
     "import-order": [],
+    "late-imports": [],
     "unseen-by-dynamo": [
         "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__ 6ca9fbe2432b",
         "torch._dynamo.symbolic_convert:InliningInstructionTranslator._load_global 2b27399ebeb3",
@@ -42,6 +43,37 @@ FINGERPRINTS: dict[str, list[str]] = {
         "torch._dynamo.variables.user_defined:UserDefinedObjectVariable._getattr_static 41b3ef5884c5",
         "torch._dynamo.variables.user_defined:UserDefinedObjectVariable.lookup_class_mro_attr 40b77c559048"
     ],
+    "python-rewinds": [
+        "torch._dynamo.convert_frame:preserve_global_state c3cc8b38cf34"
+    ],
+    "checked-compiles": [
+        "torch._dynamo.convert_frame:ConvertFrameAssert.__call__ 3e8a77284208",
+        "torch._dynamo.convert_frame:_compile a6d009f2498e",
+        "torch._dynamo.distributed:get_compile_pg da7291760419",
+        "torch._dynamo.guards:CheckFunctionManager.id_ref 7901804831e7",
+        "torch._dynamo.guards:GuardBuilder.get dcc2b6dab6c2",
+        "torch._dynamo.guards:_get_closure_vars b18deb48dc85",
+        "torch._dynamo.output_graph:OutputGraph.call_user_compiler 072bf524ddcb",
+        "torch._dynamo.variables.builder:VariableBuilder.__call__ 2e505efe0990",
+        "torch._guards:GuardsSet.add 171260cd78d6"
+    ],
+    "background-worker": [
+        "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__ 6ca9fbe2432b",
+        "torch._dynamo.convert_frame:CatchErrorsWrapper.__init__ ecb4ba0303d7",
+        "torch._dynamo.convert_frame:ConvertFrameAssert.__call__ 3e8a77284208",
+        "torch._dynamo:reset 6160890814c9",
+        "torch._dynamo:reset_code_caches ee32958927e8"
+    ],
+    "background-backward": [
+        "torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile 2459a606ac93"
+    ],
+    "background-flex": [
+        "torch.nn.attention.flex_attention:flex_attention 4aa0e2a0aa19",
+        "torch.utils.checkpoint:CheckpointFunction.forward 10d2a2f485bc",
+        "torch.utils.checkpoint:_CheckpointFrame.__init__ d40cd7641a79"
+    ],
+    "background-compile": [],
+    "steady-compiles": [],
     "autograd-thread": [
         "torch.autograd.graph:_engine_run_backward 9963ba11d96a"
     ],
@@ -161,6 +193,16 @@ FINGERPRINTS: dict[str, list[str]] = {
         "torch._dynamo.utils:_set_cudagraph_override 996cd7358ba5",
         "torch._dynamo.utils:_set_error_on_graph_break 68e5aeab07a0"
     ],
+    "shared-decorators": [
+        "torch._dynamo.decorators:CudagraphOverrideContextManager.__enter__ fe157e66b840",
+        "torch._dynamo.decorators:CudagraphOverrideContextManager.__exit__ 0522399fa25d",
+        "torch._dynamo.decorators:ErrorOnGraphBreakDecoratorContextManager.__enter__ d32981610913",
+        "torch._dynamo.decorators:ErrorOnGraphBreakDecoratorContextManager.__exit__ 3c4a5e7332c7",
+        "torch._dynamo.utils:_get_cudagraph_override 628a5123e211",
+        "torch._dynamo.utils:_get_error_on_graph_break 2ec570f2fd32",
+        "torch._dynamo.utils:_set_cudagraph_override 996cd7358ba5",
+        "torch._dynamo.utils:_set_error_on_graph_break 68e5aeab07a0"
+    ],
     "skip-rules": [
         "torch._dynamo.trace_rules:_force_inline 41599db54a54",
         "torch._dynamo.trace_rules:check_verbose 8d7dcdadec69"
@@ -237,6 +279,18 @@ FINGERPRINTS: dict[str, list[str]] = {
         "torch._dynamo.convert_frame:ConvertFrameAssert.__call__ 3e8a77284208",
         "torch._dynamo.guards:CheckFunctionManager.invalidate f3a55b12f3db"
     ],
+    "dict-snapshots": [
+        "torch._dynamo.variables.dicts:SideEffectsProxyDict.get_value___dict__ 7aa028ee5721"
+    ],
+    "changed-containers": [
+        "torch._dynamo.convert_frame:ConvertFrameAssert.__call__ 3e8a77284208",
+        "torch._dynamo.variables.builder:VariableBuilder.__call__ 2e505efe0990"
+    ],
+    "imports-in-compiles": [
+        "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__ 6ca9fbe2432b",
+        "torch._dynamo.symbolic_convert:InstructionTranslatorBase.IMPORT_NAME d1ceaea6af35",
+        "torch._dynamo.symbolic_convert:_import_module f97ab414ef6b"
+    ],
     "reset-backends": [
         "torch._dynamo.eval_frame:_reset_guarded_backend_cache 67a1cc486e6f",
         "torch._dynamo:reset 6160890814c9"
@@ -258,6 +312,11 @@ FINGERPRINTS: dict[str, list[str]] = {
     "inductor-lowering": [
         "torch._inductor.graph:GraphLowering.codegen f97b2955f4ec",
         "torch._inductor.graph:GraphLowering.run 188e56a9bc1a"
+    ],
+    "late-pools": [
+        "torch._inductor.async_compile:AsyncCompile.pool 1511b022669b",
+        "torch._inductor.async_compile:AsyncCompile.thread_pool 15ede8de3e44",
+        "torch._inductor.select_algorithm:AlgorithmSelectorCache.make_precompile_fn 3541939f67df"
     ],
     "aot-switches": [
         "torch._functorch._aot_autograd.graph_capture_wrappers:create_functional_call 77ac0539e5a5",
@@ -281,6 +340,24 @@ FINGERPRINTS: dict[str, list[str]] = {
     "backward-once": [
         "torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile 2459a606ac93",
         "torch._functorch._aot_autograd.runtime_wrappers:_AOTDispatchAutogradFunctionFactory.build e8f41f6f790d"
+    ],
+    "shared-autocast": [
+        "torch.amp.autocast_mode:autocast.__enter__ d20effeb7665",
+        "torch.amp.autocast_mode:autocast.__exit__ 28922c70b0e8",
+        "torch.amp.autocast_mode:autocast_decorator 19bc8b12d1af"
+    ],
+    "profiler-labels": [
+        "torch.autograd.profiler:record_function.__enter__ f2aa2a611997"
+    ],
+    "one-profile": [
+        "torch.autograd.profiler:profile.__enter__ fac1ef9ac0d8",
+        "torch.autograd.profiler:profile.__exit__ 54710d711540",
+        "torch.profiler.profiler:profile.start d5ad409eb5e4",
+        "torch.profiler.profiler:profile.stop 1480ad2bc041"
+    ],
+    "hook-numbers": [
+        "torch.utils.hooks:RemovableHandle.__init__ c7a456219d8d",
+        "torch.utils.hooks:RemovableHandle.__setstate__ daf08d3fd455"
     ],
     "export-state": [
         "torch.export._trace:_export 1d572d52e2cf",
@@ -342,6 +419,28 @@ FINGERPRINTS: dict[str, list[str]] = {
     "frame-evaluator": [
         "torch._dynamo.eval_frame:_TorchDynamoContext.__init__ b95fa1615096"
     ],
+    "sparse-checks": [
+        "torch.sparse:check_sparse_tensor_invariants.__enter__ 17d65782a2d4",
+        "torch.sparse:check_sparse_tensor_invariants.__exit__ 0f9b78223e31"
+    ],
+    "extension-builds": [
+        "torch.utils._cpp_extension_versioner:ExtensionVersioner.get_version 5b9324926656",
+        "torch.utils.cpp_extension:_jit_compile 4c25d3b986b6"
+    ],
+    "graphs-on-one-thread": [
+        "torch._inductor.cudagraph_trees:CUDAGraphTreeManager.get_curr_generation d7d491db6ead",
+        "torch._inductor.cudagraph_trees:CUDAGraphTreeManager.set_to_running_backward ced8d38b2ab0",
+        "torch._inductor.cudagraph_trees:CUDAGraphTreeManager.user_invoked_mark_step 46a7ff4e5b78",
+        "torch._inductor.cudagraph_trees:cudagraphify_impl 8a21796020af",
+        "torch._inductor.cudagraph_trees:get_container c9d221fb3965",
+        "torch._inductor.cudagraph_trees:get_manager 89f2a9107303",
+        "torch._inductor.cudagraph_trees:get_obj a6f7134c6d76",
+        "torch._inductor.cudagraph_trees:mark_step_begin e2b81a5ac0e7",
+        "torch._inductor.cudagraph_trees:reset_cudagraph_trees 8fa46e654985"
+    ],
+    "cuda-graphs-warning": [
+        "torch._inductor.cudagraph_trees:cudagraphify_impl 8a21796020af"
+    ],
     "triton-autotune": [
         "triton.runtime.autotuner:Autotuner.run 9e3fe5172c6b"
     ],
@@ -354,6 +453,9 @@ FINGERPRINTS: dict[str, list[str]] = {
         "transformers.initialization:meta_device_safe_creation_ops 335b15b41315",
         "transformers.initialization:no_init_weights 69bbc5af7133",
         "transformers.initialization:no_tie_weights 9daca2ae18f1",
+        "transformers.integrations.hub_kernels:allow_all_hub_kernels 5e40fdf4c6e9",
+        "transformers.integrations.hub_kernels:lazy_load_kernel 79efa3cf76d1",
+        "transformers.integrations.hub_kernels:register_kernel_replacements_and_fusions e998f0162275",
         "transformers.modeling_utils:PreTrainedModel.from_pretrained 9ef98f0f06af",
         "transformers.modeling_utils:PreTrainedModel.tie_weights 8a169a197c86",
         "transformers.modeling_utils:_get_dtype dda4dc07b2d5",
@@ -371,6 +473,35 @@ FINGERPRINTS: dict[str, list[str]] = {
         "peft.utils.integrations:_init_on_device 073627a2ef32",
         "peft.utils.integrations:_skip_init_on_device c06199220be3"
     ],
+    "transformers-classes": [
+        "transformers.monkey_patching:_find_replacement_class a3a3c1060a7a",
+        "transformers.monkey_patching:apply_patches 377748baaa3f",
+        "transformers.monkey_patching:get_patch_mapping 0be08dae58d1"
+    ],
+    "library-import-order": [],
+    "transformers-imports": [
+        "transformers.utils.import_utils:_LazyModule.__init__ 16437f7b2f51"
+    ],
+    "diffusers-imports": [
+        "diffusers.utils.import_utils:_LazyModule.__init__ ef1a834a62c5"
+    ],
+    "peft-adapters": [
+        "peft.mixed_model:PeftMixedModel.disable_adapter 6d4fe51fa7f9",
+        "peft.peft_model:PeftModel.disable_adapter bfeb7df2daef",
+        "peft.tuners.glora.model:GloraModel._enable_peft_forward_hooks 1bcf5aaa6041",
+        "peft.tuners.lora.model:LoraModel._enable_peft_forward_hooks 7313ee618003",
+        "peft.tuners.road.model:RoadModel._enable_peft_forward_hooks 72e37fc58cea",
+        "peft.tuners.tuners_utils:BaseTunerLayer.enable_adapters 1e848b99e814",
+        "peft.utils.other:AuxiliaryTrainingWrapper.enable_adapters 83dcbb0539c5",
+        "peft.utils.other:ModulesToSaveWrapper.enable_adapters 36229f83aa06"
+    ],
+    "fast-tokenizers": [
+        "transformers.tokenization_utils_base:PreTrainedTokenizerBase._encode_plus ddc41e5c59a8"
+    ],
+    "diffusers-pipelines": [
+        "diffusers.pipelines.pipeline_utils:DiffusionPipeline.__setattr__ 06112c95177b"
+    ],
+    "watch-overlaps": [],
     "watch-traces": [
         "torch.compiler:is_compiling 927e494efe71",
         "torch.export:export 08079e62236c",
@@ -381,9 +512,16 @@ FINGERPRINTS: dict[str, list[str]] = {
         "torch.cuda.random:set_rng_state f8425fdfb75f",
         "torch.nn.attention:sdpa_kernel 0829ab73c709",
         "torch.nn.utils.stateless:_functional_call 4ef667359701",
+        "torch.random:get_rng_state 77a54fab6c49",
         "torch.random:manual_seed b28106f97573",
         "torch.random:set_rng_state e0a17c8f4510",
         "torch:set_default_dtype ae4d8455dc0e"
+    ],
+    "watch-blocks": [
+        "torch.amp.autocast_mode:autocast.__enter__ d20effeb7665",
+        "torch.amp.autocast_mode:autocast.__exit__ 28922c70b0e8",
+        "torch.sparse:check_sparse_tensor_invariants.__enter__ 17d65782a2d4",
+        "torch.sparse:check_sparse_tensor_invariants.__exit__ 0f9b78223e31"
     ],
     "watch-compiles": [
         "torch._dynamo.cache_size:exceeds_recompile_limit 790d5624b259",
@@ -391,5 +529,12 @@ FINGERPRINTS: dict[str, list[str]] = {
         "torch._dynamo.convert_frame:ConvertFrameAssert.__call__ 3e8a77284208",
         "torch._dynamo.eval_frame:_TorchDynamoContext.__call__ 04e82bc3122c",
         "torch._guards:compile_context 86b0c1644f82"
+    ],
+    "watch-adapters": [],
+    "watch-tokenizers": [],
+    "watch-pipelines": [],
+    "torchrec-tracing-flag": [
+        "torchrec.fx.tracer:Tracer.trace 00710ebeb87f",
+        "torchrec.fx.tracer:is_fx_tracing a8b95730df9e"
     ]
 }

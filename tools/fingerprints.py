@@ -72,22 +72,30 @@ def report(old, new):
     return "\n".join(lines)
 
 
-def record(reading, python):
+def record(reading, before):
+    """What this environment lacks stays as it was. torchrec, for one, has a build for only some releases of torch."""
     if reading["stood_down"]:
         raise SystemExit(f"these patches don't apply: {reading['stood_down']}")
     fingerprints = {
         patch: [f"{name} {digest}" for name, digest, _ in functions]
         for patch, functions in reading["functions"].items()
     }
-    tested = json.dumps({"Python": python, **reading["versions"]}, indent=4)
-    table = json.dumps(fingerprints, indent=4)
+    absent = tuple(f"{name}." for name in before["TESTED"].keys() - reading["versions"].keys())
+    kept = {
+        patch: found
+        for patch, found in before["FINGERPRINTS"].items()
+        if found and found[0].startswith(absent)
+    }
+    tested = json.dumps(before["TESTED"] | reading["versions"], indent=4)
+    table = json.dumps(fingerprints | kept, indent=4)
     RECORD.write_text(
         f"{HEADER}\n# fmt: off\nTESTED = {tested}\nFINGERPRINTS: dict[str, list[str]] = {table}\n"
     )
 
 
 def main():
-    tested = runpy.run_path(str(RECORD))["TESTED"]
+    recorded = runpy.run_path(str(RECORD))
+    tested = recorded["TESTED"]
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
@@ -102,7 +110,7 @@ def main():
     old = None if options.record else read(prepare(options.folder, options.since, *pinned))
     new = read(prepare(options.folder, options.release, *(newest if options.new_libraries else pinned)))
     if options.record:
-        record(new, tested["Python"])
+        record(new, recorded)
     else:
         print(report(old, new))
 

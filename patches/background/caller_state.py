@@ -11,6 +11,7 @@ from torchfix_fx.isolation import threads
 _LAYERS = (
     "torchfix_fx.patches.config.layers"  # Up to torch 2.11. From 2.12, settings are in context variables.
 )
+ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
 
@@ -26,15 +27,9 @@ def _per_thread_values() -> list[tuple[Any, Any]]:
 
 def _process_settings() -> object:
     """A `with` block sets these for the whole process, and may have ended by the time of the compile."""
-    cuda = torch.backends.cuda
-    attention = (
-        cuda.flash_sdp_enabled,
-        cuda.mem_efficient_sdp_enabled,
-        cuda.math_sdp_enabled,
-        cuda.cudnn_sdp_enabled,
-    )
+    attention = [getattr(torch.backends.cuda, f"{kind}_sdp_enabled")() for kind in ATTENTION_KERNELS]
     default_device = getattr(sys.modules.get("torch.utils._device"), "CURRENT_DEVICE", None)
-    return [is_enabled() for is_enabled in attention], default_device
+    return attention, default_device
 
 
 class CallerState:

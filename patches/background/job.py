@@ -17,7 +17,7 @@ import torch
 from torchfix_fx.isolation import compiling_threads, threads
 from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.background import background_backward
-from torchfix_fx.patches.background.caller_state import CallerState
+from torchfix_fx.patches.background.caller_state import ATTENTION_KERNELS, CallerState
 from torchfix_fx.patches.background.snapshot import Snapshot
 from torchfix_fx.patches.dynamo import compile_once, imports_in_compiles, python_rewinds
 from torchfix_fx.patches.dynamo.checked_compiles import Changed, Check
@@ -30,7 +30,7 @@ class NeedsCaller(BaseException):
 
 
 class Skipped(NeedsCaller):
-    """Dynamo would skip the code for good. The cause may be state that only the call had, so a call has to confirm it."""
+    """Dynamo would skip the code for good. That may be for want of the call's state, so a call has to confirm it."""
 
 
 class Cancelled(BaseException):
@@ -144,21 +144,18 @@ class Job(Check):
 
 
 def _switches_of_the_process() -> set[int]:
-    """The ids of the functions that Dynamo really calls as it traces them, and that would switch the eager calls too."""
-    cuda, forward_ad = torch.backends.cuda, torch.autograd.forward_ad
-    attention = sys.modules.get("torch.nn.attention")
-    switches = [
-        *(getattr(attention, name, None) for name in ("sdpa_kernel", "_sdpa_kernel_variadic")),
-        *(cuda.sdp_kernel, cuda.enable_flash_sdp, cuda.enable_mem_efficient_sdp, cuda.enable_math_sdp),
-        *(
-            cuda.enable_cudnn_sdp,
-            torch.use_deterministic_algorithms,
-            forward_ad.dual_level,
-            forward_ad.enter_dual_level,
-        ),
-        torch._functorch.eager_transforms.jvp_increment_nesting,
+    """The ids of the functions that Dynamo really calls as it traces them, which would switch the eager calls too."""
+    switches = {
+        "torch": ["use_deterministic_algorithms"],
+        "torch.nn.attention": ["sdpa_kernel", "_sdpa_kernel_variadic"],
+        "torch.backends.cuda": ["sdp_kernel", *(f"enable_{kind}_sdp" for kind in ATTENTION_KERNELS)],
+        "torch.autograd.forward_ad": ["dual_level", "enter_dual_level"],
+        "torch._functorch.eager_transforms": ["jvp_increment_nesting"],
+    }
+    found = [
+        getattr(sys.modules.get(module), name, None) for module, names in switches.items() for name in names
     ]
-    return {id(each) for each in switches if each is not None}
+    return {id(each) for each in found if each is not None}
 
 
 def _refuse_to_wait(module: str) -> None:

@@ -65,9 +65,8 @@ class _Import(Block):
 
         is_outermost = not blocks.own(_lock)
         super().begin()
-        self.to_undo.enter_context(
-            _lock.hold(may_pass=lambda: bool(blocked_importers()), patch="import-order")
-        )
+        patch = "import-order" if self.name.startswith("torch.") else "library-import-order"
+        self.to_undo.enter_context(_lock.hold(may_pass=lambda: bool(blocked_importers()), patch=patch))
         with mutex:
             self._borrow_locks(blocked_importers() if is_outermost else [])
 
