@@ -56,7 +56,7 @@ def run_release(options, release):
         else ["transformers"] * (release == "2.13" and not options.slice)
     )
     python = environments.prepare(options.folder, release, *NEEDED, *libraries)
-    runs = Runs(python, options.folder / "results", options.watch)
+    runs = Runs(python, options.folder / "results", options.watch, options.enable)
     with closing(runs), ThreadPoolExecutor(options.jobs) as pool:
         results = [run_mode(runs, pool, files_for(options, python, mode), mode) for mode in options.mode]
     return all(results)
@@ -78,6 +78,9 @@ def main():
         "--all", action="store_true", help="sample no file, and use Inductor wherever a test does"
     )
     parser.add_argument("--watch", action="store_true", help="with torchfix_fx.watch() on the patched side")
+    parser.add_argument(
+        "--enable", default="", metavar="NAMES", help="TORCHFIX_FX_ENABLE for the patched side"
+    )
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     options.folder.mkdir(parents=True, exist_ok=True)

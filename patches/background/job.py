@@ -45,6 +45,8 @@ this_thread = _ThisThread()
 
 
 class Job(Check):
+    rehearses = True
+
     def __init__(self, callback: Any, frame: Any, frame_state: dict[str, object]) -> None:
         """This much is done by the caller, before its call runs eagerly."""
         self.callback, self.frame_state, self.code = callback, frame_state, frame.f_code

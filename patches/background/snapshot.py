@@ -96,7 +96,7 @@ class Snapshot:
             copy = self.copies[key] = value.copy()
             copy.clear()
         else:
-            copy = self.copies[key] = kind.__new__(kind)
+            copy = self.copies[key] = SimpleNamespace() if kind is SimpleNamespace else object.__new__(kind)
         if kind in _COLLECTIONS:
             (copy.update if kind is set else copy.extend)(contents)
         else:

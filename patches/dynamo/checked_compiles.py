@@ -8,13 +8,14 @@ Remove: when Dynamo builds each guard from the value that it traced.
 
 There are two defences.
 
-1. The frame is first traced without the backend. The guards of that rehearsal are torch's own list of what has to
-   hold still. They are built before the real compile begins, and must still pass when it has ended. So a change that
-   lasts is always either over before the real compile, or found.
-2. A change that is taken back would pass that test. So each value is outlined when the trace reads it, when a guard
-   is asked for it, when that guard is built, and at the end. All of those outlines have to be equal.
+1. Each value is outlined when the trace reads it, when a guard is asked for it, when that guard is built, and at the
+   end. All of those outlines have to be equal. That also finds a change that is taken back.
+2. If the check `rehearses`, the frame is first traced without the backend. The guards of that rehearsal are torch's own
+   list of what has to hold still. They are built before the real compile begins, and must still pass when it has
+   ended. So a change that lasts is always either over before the real compile, or found.
 
-Not handled: a change that comes and goes between two of those moments, while Dynamo reads the value by another way.
+Not handled: Dynamo reads a few values directly, and then asks for their guards. The first defence misses a change in
+    between, and the second misses it if it is taken back.
 Locks: none. It all runs under torch's compile lock.
 """
 
@@ -41,6 +42,8 @@ class Changed(BaseException):
 
 class Check:
     """A subclass can look at each object that the trace meets."""
+
+    rehearses = False
 
     def meet(self, value: object) -> None:
         pass
@@ -115,6 +118,8 @@ def _compile(
 
     def compile_checked(check: Check) -> Any:
         scope = {"L": f_locals, "G": _Globals(f_globals)}
+        if not check.rehearses:
+            return _watch(compile_plainly, _Trace(check, scope, is_rehearsal=False))
         rehearsal = _watch(compile_plainly, _Trace(check, scope, is_rehearsal=True))
         if rehearsal.guarded_code is None:  # Dynamo leaves this frame alone.
             return rehearsal

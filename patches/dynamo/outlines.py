@@ -68,7 +68,7 @@ def _of_a_constant(value: object, depth: int) -> object:
     base = next((each for each in _SEQUENCES if issubclass(kind, each)), None)
     if base is None or not depth:
         return kind
-    return kind, [_of_a_constant(each, depth - 1) for each in list(base.__iter__(value))]  # type: ignore[arg-type]
+    return kind, [_of_a_constant(each, depth - 1) for each in list(base.__iter__(value))]  # type: ignore[attr-defined]
 
 
 def _keys(mapping: object) -> object:

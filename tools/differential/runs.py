@@ -34,8 +34,8 @@ def digest(paths):
 class Runs:
     """The runs in one environment. Each thread that uses it gets a stock and a patched worker."""
 
-    def __init__(self, python, results, watch=False):
-        self.python, self.results, self.watch = python, results, watch
+    def __init__(self, python, results, watch=False, enable=""):
+        self.python, self.results, self.watch, self.enable = python, results, watch, enable
         self.harness = digest(WORKER.with_name(f"{name}.py") for name in ("worker", "recorder", "neighbours"))
         self.package = digest(path for pattern in PACKAGE for path in ROOT.glob(pattern))
         self.workers = {}
@@ -45,7 +45,9 @@ class Runs:
 
     def kept(self, file, side, only=None):
         """A file's records from an earlier run of the same file, torch, harness and package, or else from a new one."""
-        package = (self.package + ("-watched" if self.watch else "")) if side.patched else "stock"
+        package = (
+            (self.package + ("-watched" if self.watch else "") + self.enable) if side.patched else "stock"
+        )
         folder = self.results / self.version / self.harness / f"{side.mode}-{package}"
         finished = folder / f"{file.name}.{digest([file.path])}.{file.one_in}.{file.inductor}.jsonl"
         if not finished.exists():
@@ -84,6 +86,7 @@ class Runs:
             variables = {
                 **variables_for(self.python),
                 "TORCHFIX_FX_DISABLE": "0" if patched else "1",
+                "TORCHFIX_FX_ENABLE": self.enable,
                 "HF_HUB_OFFLINE": "1",
                 "PYTHONHASHSEED": "0",
                 "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",

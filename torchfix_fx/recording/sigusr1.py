@@ -39,7 +39,7 @@ def listen() -> None:
             listener.stop()
         stock_register(signum, *args, **kwargs)
 
-    faulthandler.register = register  # type: ignore[assignment]
+    faulthandler.register = register
 
 
 def _new_pipe() -> list[int]:

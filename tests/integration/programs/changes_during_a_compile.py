@@ -11,6 +11,7 @@ import json
 import logging
 import operator
 import sys
+import threading
 import types
 from collections import Counter
 
@@ -213,6 +214,8 @@ def try_kind(name, stride):
             wrong.append((name, step, later))
 
 
+# A process with one thread checks no compile.
+threading.Thread(target=threading.Event().wait, args=[86400], daemon=True).start()
 logging.disable(logging.ERROR)
 compile_it = {"background": torchfix_fx.compile_in_background, "inline": torch.compile}[sys.argv[1]]
 compile_it(torch.neg)  # The package's patches go on first.
