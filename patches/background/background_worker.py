@@ -33,7 +33,7 @@ from torchfix_fx.log import warn_once
 from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.background import caller_state, job
 from torchfix_fx.patches.background.backlog import Backlog, Pending
-from torchfix_fx.patches.background.job import Job, NeedsCaller, Skipped
+from torchfix_fx.patches.background.job import Changed, Job, NeedsCaller, Skipped
 from torchfix_fx.patches.dynamo import (
     checked_compiles,
     compile_once,
@@ -41,8 +41,7 @@ from torchfix_fx.patches.dynamo import (
     outlines,
     python_rewinds,
 )
-from torchfix_fx.patches.dynamo.checked_compiles import Changed
-from torchfix_fx.patches.dynamo.steady_compiles import compile_until_steady, run_eagerly_once
+from torchfix_fx.patches.dynamo.steady_compiles import run_eagerly_once, until_steady
 
 CONVERT = "torch._dynamo.convert_frame"
 EFFECTS = ["Starts a thread for each compile in the background, and at exit stops the one that is running."]
@@ -240,10 +239,8 @@ def _kind_of(value: Any, depth: int) -> object:
     return value if kind in outlines.BY_VALUE else kind
 
 
-def _check_the_compile(compile_checked: Callable[[checked_compiles.Check], Any]) -> Any:
-    if (own := job.this_thread.job) is not None:
-        return compile_checked(own)
-    return compile_until_steady(compile_checked) if this_thread.checks_its_compile else None
+def _check_for_this_thread() -> checked_compiles.Check | None:
+    return job.this_thread.job or (until_steady if this_thread.checks_its_compile else None)
 
 
 def _forget_on_reset() -> AroundHook:
@@ -259,7 +256,7 @@ def apply(edits: Edits) -> None:
     edits.surround(callback.__call__, part="compile_lock")(_on_a_miss)
     edits.surround(dynamo.reset_code_caches)(_forget_on_reset)
     edits.surround(dynamo.reset)(_forget_on_reset)
-    checked_compiles.use(edits, _check_the_compile, first=True)
+    edits.register(checked_compiles.wanted, _check_for_this_thread, first=True)
     edits.register(forks.after_fork, backlog.forget_all)
     atexit.register(backlog.close)
     edits.note("", SET, backlog.cancel_all)

@@ -10,7 +10,7 @@ import contextvars
 import sys
 from contextlib import ExitStack, suppress
 from types import CellType, FunctionType, SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -20,9 +20,13 @@ from torchfix_fx.patches.background import background_backward
 from torchfix_fx.patches.background.caller_state import ATTENTION_KERNELS, CallerState
 from torchfix_fx.patches.background.snapshot import Snapshot
 from torchfix_fx.patches.dynamo import compile_once, imports_in_compiles, python_rewinds
-from torchfix_fx.patches.dynamo.checked_compiles import Changed, Check
+from torchfix_fx.patches.dynamo.checked_compiles import Check
 from torchfix_fx.patches.process import switch_interval
 from torchfix_fx.patches.streams import stream
+
+
+class Changed(BaseException):
+    """The message names what the program has changed. Dynamo would take an Exception for a fault of the frame's."""
 
 
 class NeedsCaller(BaseException):
@@ -139,6 +143,9 @@ class Job(Check):
     def guard_identity_of(self, value: object) -> None:
         if id(value) in self.copied:
             raise NeedsCaller("it changes an argument whose identity Dynamo guards")
+
+    def after_a_change(self, what: str, compile_again: object) -> NoReturn:
+        raise Changed(what)
 
     def after_a_trace(self) -> None:
         """The program may have gone back to a state that has its code, as from eval() to train()."""

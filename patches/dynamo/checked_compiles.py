@@ -26,8 +26,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torchfix_fx.editing import AroundHook, Edits, Return, Target, for_the_program
-from torchfix_fx.editing.edits import SET
+from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, for_the_program
 from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.dynamo.outlines import outline
 
@@ -36,14 +35,14 @@ BUILDER, GRAPH = "torch._dynamo.variables.builder", "torch._dynamo.output_graph"
 _ABSENT = "there is no such value"
 
 
-class Changed(BaseException):
-    """The compile's result must not be used. Dynamo would take an Exception for a fault of the frame's."""
-
-
 class Check:
-    """A subclass can look at each object that the trace meets."""
+    """A subclass says what a change leads to, and can look at each object that the trace meets."""
 
     rehearses = False
+
+    def after_a_change(self, what: str, compile_again: Callable[[], Any]) -> Any:
+        """Gives the result to use in place of the spoilt one, or raises."""
+        raise NotImplementedError
 
     def meet(self, value: object) -> None:
         pass
@@ -100,63 +99,50 @@ class _ThisThread(ThreadLocal):
 
 
 _this_thread = _ThisThread()
-User = Callable[[Callable[[Check], Any]], Any]
-_users: list[User] = []
+# The first of these to give a Check has this thread's compile checked.
+wanted: list[Callable[[], Check | None]] = []
 
 
-def use(edits: Edits, user: User, first: bool = False) -> None:
-    """At each compile, `user` gets a function that runs it under a Check. It returns the result, or None to pass."""
-    _users.insert(0 if first else len(_users), user)
-    edits.note("", SET, partial(_users.remove, user))
-
-
-def _compile(
-    code: object, f_globals: dict[str, Any], f_locals: dict[str, Any], *rest: Any, **options: Any
-) -> Any:
-    def compile_plainly() -> Any:
-        return for_the_program(sys.modules[CONVERT]._compile, code, f_globals, f_locals, *rest, **options)
-
-    def compile_checked(check: Check) -> Any:
-        scope = {"L": f_locals, "G": _Globals(f_globals)}
-        if not check.rehearses:
-            return _watch(compile_plainly, _Trace(check, scope, is_rehearsal=False))
-        rehearsal = _watch(compile_plainly, _Trace(check, scope, is_rehearsal=True))
-        if rehearsal.guarded_code is None:  # Dynamo leaves this frame alone.
-            return rehearsal
-        check.after_a_trace()
-        result = _watch(compile_plainly, _Trace(check, scope, is_rehearsal=False))
-        verdict = rehearsal.guarded_code.guard_manager.check_verbose(f_locals)
-        if not verdict.result:
-            raise Changed(next(iter(verdict.verbose_code_parts), "a guard").partition("  #")[0].strip())
-        check.after_a_trace()
-        return result
-
-    outer, _this_thread.trace = _this_thread.trace, None
+def _around_a_compile(every_argument: dict[str, Any]) -> AroundHook:
+    convert, outer = sys.modules[CONVERT], _this_thread.trace
+    # A package keeps each trace, the ranks of a group have to trace in step, and an export has no guards to keep.
+    if outer or every_argument.get("package") or convert.get_compile_pg() or every_argument["export"]:
+        return None
+    if (check := next(filter(None, (give() for give in wanted)), None)) is None:
+        return None
+    compile_again = partial(for_the_program, convert._compile, **every_argument)
+    scope = {"L": every_argument["locals"], "G": _Globals(every_argument["globals"])}
+    rehearsal = None
     try:
-        # A package keeps each trace, the ranks of a group have to trace in step, and an export has no guards to keep.
-        is_repeatable = not (options.get("package") or sys.modules[CONVERT].get_compile_pg() or rest[4])
-        for user in _users if is_repeatable and outer is None else ():
-            if (result := user(compile_checked)) is not None:
-                return result
-        return compile_plainly()
-    finally:
-        _this_thread.trace = outer
-
-
-def _watch(compile_plainly: Callable[[], Any], trace: _Trace) -> Any:
-    try:
-        _this_thread.trace = trace
-        result = compile_plainly()
-    except Exception:
-        if (name := trace.first_change()) is None:
+        if check.rehearses:
+            trace = _this_thread.trace = _Trace(check, scope, is_rehearsal=True)
+            rehearsal = compile_again()
+            if rehearsal.guarded_code is None:  # Dynamo leaves this frame alone.
+                return Return(rehearsal)
+            check.after_a_trace()
+        # What the rehearsal has read is forgotten. It may itself have changed things, such as a lazy module.
+        trace = _this_thread.trace = _Trace(check, scope, is_rehearsal=False)
+        yield
+        what = trace.first_change() or (rehearsal and _failing_guard(rehearsal, scope["L"]))
+    except (Failed, Exception) as failure:
+        is_an_error = isinstance(getattr(failure, "error", failure), Exception)
+        if not (what := is_an_error and trace.first_change()):
             raise
-    else:
-        # The first trace may itself change things, as when it initialises a lazy module.
-        if trace.is_rehearsal or (name := trace.first_change()) is None:
-            return result
     finally:
         _this_thread.trace = None
-    raise Changed(name)
+    if what:
+        return Return(check.after_a_change(what, compile_again))
+    check.after_a_trace()
+    return None
+
+
+def _failing_guard(result: Any, f_locals: dict[str, Any]) -> str | None:
+    verdict = result.guarded_code.guard_manager.check_verbose(f_locals)
+    return (
+        None
+        if verdict.result
+        else next(iter(verdict.verbose_code_parts), "a guard").partition("  #")[0].strip()
+    )
 
 
 def _name_of(what: Any) -> str:
@@ -206,7 +192,7 @@ def _spare_the_backend(gm: Any) -> AroundHook:
 
 def apply(edits: Edits) -> None:
     guards = sys.modules[GUARDS]
-    edits.redirect(sys.modules[CONVERT].ConvertFrameAssert.__call__, {"_compile": _compile})
+    edits.surround(sys.modules[CONVERT]._compile)(_around_a_compile)
     edits.surround(sys.modules[BUILDER].VariableBuilder.__call__)(_on_read)
     edits.surround(sys.modules["torch._guards"].GuardsSet.add)(_on_asking_for_a_guard)
     edits.surround(guards.GuardBuilder.get)(_on_building_a_guard)
@@ -215,7 +201,6 @@ def apply(edits: Edits) -> None:
 
 
 TARGETS = [
-    Target(f"{CONVERT}:ConvertFrameAssert.__call__"),
     Target(
         f"{CONVERT}:_compile", "code, globals, locals, builtins, closure, compiler_fn, one_graph, export, .*"
     ),

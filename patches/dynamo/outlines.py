@@ -10,6 +10,8 @@ from types import BuiltinMethodType, MappingProxyType, MethodType, MethodWrapper
 
 import torch
 
+from torchfix_fx.isolation.dispatchers import resolve
+
 BY_VALUE = (type(None), bool, int, str, bytes, range, torch.device)
 _BY_TEXT = (float, complex, slice)  # nan is not equal to itself, and 0.0 is equal to -0.0.
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
@@ -31,6 +33,7 @@ class Same:
 
 
 def outline(value: object) -> object:
+    value = resolve(value)  # Another thread's trace may have put a dispatcher in a function's place.
     kind, numpy = type(value), sys.modules.get("numpy")
     if kind in (*BY_VALUE, *_BY_TEXT) or issubclass(kind, _SEQUENCES):
         return _of_a_constant(value, _NESTING)
@@ -39,7 +42,7 @@ def outline(value: object) -> object:
     if issubclass(kind, (dict, MappingProxyType)):
         return kind, _keys(value)
     if kind is MethodType:  # Each read of a method makes a new object.
-        return kind, Same(value.__func__)  # type: ignore[attr-defined]
+        return kind, Same(resolve(value.__func__))  # type: ignore[attr-defined]
     if kind in (BuiltinMethodType, MethodWrapperType):
         return kind, value.__qualname__  # type: ignore[attr-defined]
     if numpy and issubclass(kind, (numpy.ndarray, numpy.generic)):
@@ -60,7 +63,7 @@ def of_a_tensor(tensor: torch.Tensor) -> object:
 
 def _of_a_constant(value: object, depth: int) -> object:
     """One guard may cover a whole tuple of numbers."""
-    kind = type(value)
+    kind = type(resolve(value))
     if kind in BY_VALUE:
         return kind, value
     if kind in _BY_TEXT:

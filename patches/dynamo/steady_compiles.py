@@ -19,23 +19,29 @@ import torch
 from torchfix_fx import events
 from torchfix_fx.editing import Edits, Target
 from torchfix_fx.log import warn_once
+from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.dynamo import checked_compiles
-from torchfix_fx.patches.dynamo.checked_compiles import Changed, Check
+from torchfix_fx.patches.dynamo.checked_compiles import Check
 
 ATTEMPTS = 3
 
 
-def compile_until_steady(compile_checked: Callable[[Check], Any]) -> Any:
-    if not _thread._count():  # Only the main thread exists.
-        return None
-    for _ in range(ATTEMPTS):
+class _UntilSteady(Check, ThreadLocal):
+    attempt = 1
+
+    def after_a_change(self, what: str, compile_again: Callable[[], Any]) -> Any:
+        events.emit("compile-discarded", reason=f"{what} changed meanwhile")
+        if self.attempt == ATTEMPTS:
+            warn_once(f"a call ran uncompiled, because {what} kept changing during its compile.")
+            return run_eagerly_once()
         try:
-            return compile_checked(Check())
-        except Changed as change:
-            what = str(change)
-            events.emit("compile-discarded", reason=f"{what} changed meanwhile")
-    warn_once(f"a call ran uncompiled, because {what} kept changing during its compile.")
-    return run_eagerly_once()
+            self.attempt += 1
+            return compile_again()
+        finally:
+            self.attempt -= 1
+
+
+until_steady = _UntilSteady()
 
 
 def run_eagerly_once() -> Any:
@@ -50,7 +56,8 @@ def run_eagerly_once() -> Any:
 
 
 def apply(edits: Edits) -> None:
-    checked_compiles.use(edits, compile_until_steady)
+    # With no other thread, nothing can change meanwhile.
+    edits.register(checked_compiles.wanted, lambda: until_steady if _thread._count() else None)
 
 
 TARGETS = [Target("torch._dynamo.types:ConvertFrameReturn"), Target("torch._dynamo.types:FrameExecStrategy")]
