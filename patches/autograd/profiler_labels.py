@@ -13,7 +13,8 @@ from torchfix_fx.isolation import threads
 
 
 def _copy_off_the_main_thread(label: object) -> object:
-    if threads.on_main_thread():
+    # A subclass may keep state of its own, such as a count of calls.
+    if threads.on_main_thread() or type(label) is not torch.autograd.profiler.record_function:
         return label
     # copy.copy runs Python, which Dynamo would look at inside a compiled call.
     own = object.__new__(type(label))

@@ -37,7 +37,10 @@ precision = OwnSetting(read_precision, _write_precision)
 
 def apply(edits: Edits) -> None:
     @edits.surround(torch.amp.autocast_mode.autocast_decorator, part="autocast_instance")
-    def restore_own_precision(autocast_instance: object) -> AroundHook:
+    def restore_own_precision(autocast_instance: Any) -> AroundHook:
+        # A subclass with an exit of its own may restore something else.
+        if not type(autocast_instance).__exit__.__module__.startswith("torch."):
+            return None
         precision.save(autocast_instance)
         try:
             yield

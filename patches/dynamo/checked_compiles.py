@@ -28,7 +28,7 @@ from typing import Any
 
 from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, for_the_program
 from torchfix_fx.native import ThreadLocal
-from torchfix_fx.patches.dynamo.outlines import outline
+from torchfix_fx.patches.dynamo.outlines import WithKeys, outline
 
 CONVERT, GUARDS = "torch._dynamo.convert_frame", "torch._dynamo.guards"
 BUILDER, GRAPH = "torch._dynamo.variables.builder", "torch._dynamo.output_graph"
@@ -74,9 +74,16 @@ class _Trace:
         self.outlines: dict[str, object] = {}
         self.guarded: set[str] = set()
         self.changed: list[str] = []
+        # Others may add to a dict of which the trace reads one item. That matters only if its keys are guarded.
+        self.with_other_keys: set[str] = set()
+        self.with_guarded_keys: set[str] = set()
 
     def note(self, name: str, seen: object) -> None:
-        if self.outlines.setdefault(name, seen) != seen:
+        if (first := self.outlines.setdefault(name, seen)) == seen:
+            return
+        if type(first) is WithKeys and type(seen) is WithKeys and first.holder == seen.holder:
+            self.with_other_keys.add(name)
+        else:
             self.changed.append(name)
 
     def look_again(self, name: str) -> None:
@@ -91,7 +98,7 @@ class _Trace:
     def first_change(self) -> str | None:
         for name in self.guarded:
             self.look_again(name)
-        return next(iter(self.changed), None)
+        return next(iter(self.changed or self.with_other_keys & self.with_guarded_keys), None)
 
 
 class _ThisThread(ThreadLocal):
@@ -163,9 +170,11 @@ def _on_read(self: Any, value: object) -> AroundHook:
     yield from ()
 
 
-def _on_asking_for_a_guard(guard: object) -> AroundHook:
+def _on_asking_for_a_guard(guard: Any) -> AroundHook:
     if (trace := _this_thread.trace) and (name := _name_of(guard)):
         trace.guarded.add(name)
+        if getattr(guard.create_fn, "__name__", "") not in ("TYPE_MATCH", "ID_MATCH"):
+            trace.with_guarded_keys.add(name)
         trace.look_again(name)
     yield from ()
 

@@ -7,6 +7,7 @@ object by its identity and the names of its attributes. What an object holds is 
 import sys
 from collections import deque
 from types import BuiltinMethodType, MappingProxyType, MethodType, MethodWrapperType, ModuleType
+from typing import NamedTuple
 
 import torch
 
@@ -32,6 +33,13 @@ class Same:
         return id(self.value)
 
 
+class WithKeys(NamedTuple):
+    """The outline of a dict, or of an object with the names of its attributes."""
+
+    holder: object
+    keys: object
+
+
 def outline(value: object) -> object:
     value = resolve(value)  # Another thread's trace may have put a dispatcher in a function's place.
     kind, numpy = type(value), sys.modules.get("numpy")
@@ -40,7 +48,7 @@ def outline(value: object) -> object:
     if issubclass(kind, torch.Tensor):
         return of_a_tensor(value)
     if issubclass(kind, (dict, MappingProxyType)):
-        return kind, _keys(value)
+        return WithKeys(kind, _keys(value))
     if kind is MethodType:  # Each read of a method makes a new object.
         return kind, Same(resolve(value.__func__))  # type: ignore[attr-defined]
     if kind in (BuiltinMethodType, MethodWrapperType):
@@ -49,7 +57,7 @@ def outline(value: object) -> object:
         return kind, value.dtype, value.shape  # type: ignore[attr-defined]
     if issubclass(kind, (type, ModuleType)) or not kind.__dictoffset__:
         return Same(value)
-    return kind, Same(value), _keys(object.__getattribute__(value, "__dict__"))
+    return WithKeys((kind, Same(value)), _keys(object.__getattribute__(value, "__dict__")))
 
 
 def of_a_tensor(tensor: torch.Tensor) -> object:

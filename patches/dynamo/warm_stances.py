@@ -59,7 +59,11 @@ def apply(edits: Edits) -> None:
 
     def follow_the_stance() -> None:
         with mutex:
-            chosen.callback = careful_callback if eval_frame._stance.stance in STANCES else stock_callback
+            # With that option C++ raises at a miss, unless it has been told to only run what it finds.
+            is_careful = (
+                eval_frame._stance.stance in STANCES and not eval_frame._stance.skip_guard_eval_unsafe
+            )
+            chosen.callback = careful_callback if is_careful else stock_callback
 
     follow_the_stance()
     edits.redirect_to(eval_frame._TorchDynamoContext.__call__, chosen, {"_callback_from_stance": "callback"})

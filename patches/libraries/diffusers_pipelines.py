@@ -5,17 +5,26 @@ Cause: a call keeps its options on the pipeline, and its position in the schedul
 Upstream: no report known.
 Remove: when a call keeps both to itself.
 
-Outside a call, a pipeline shows the last value that any call stored, and a scheduler gets what a call has changed
-when that call ends. Setting `_interrupt` from outside stops every call.
+A call that is alone uses the pipeline's own scheduler, as on stock diffusers. One that finds it in use gets a copy. If
+the program has put a function on the scheduler, such as a wrapper of `step`, that would lead back to the original, so
+those calls take turns.
+
+Outside a call, a pipeline shows the last value that any call stored. Setting `_interrupt` there stops every call.
 """
 
 import copy
 import sys
+import weakref
+from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from torchfix_fx.editing import AroundHook, Edits, Target
-from torchfix_fx.isolation import blocks
+from torchfix_fx.isolation import blocks, lock_order
 from torchfix_fx.isolation.blocks import Block
+from torchfix_fx.isolation.locks import Lock
+from torchfix_fx.native import mutex
 from torchfix_fx.patches.libraries.subclasses import around_methods
 
 MODULE = "diffusers.pipelines.pipeline_utils"
@@ -26,6 +35,9 @@ STEPPERS = {
 }
 EFFECTS = ["Wraps `__call__` of each pipeline class that is defined later."]
 ONLY_LINES_WITH = {"DiffusionPipeline.__setattr__": ("__setattr__",)}
+
+# By the id of the scheduler. An entry lasts only as long as the calls that use it.
+_locks = weakref.WeakValueDictionary[int, Lock]()
 
 
 class _Call(Block):
@@ -48,22 +60,40 @@ def _in_a_block(pipeline: Any, options: dict[str, Any]) -> AroundHook:
     if outer is not None and outer.home is blocks.this_thread.own:
         # A subclass is calling its parent's `__call__`.
         return None
-    # A scheduler may refer to the pipeline or to a model. Those are not to be copied.
-    copies: dict[int, Any] = {id(each): each for each in (pipeline, *vars(pipeline).copy().values())}
-    for stepper in shared.values():
-        copies[id(stepper)] = copy.copy(stepper)
-    own = {name: copies[id(stepper)] for name, stepper in shared.items()}
-    at_first = {name: copy.deepcopy(vars(stepper), copies) for name, stepper in own.items()}
-    for name, stepper in own.items():
-        vars(stepper).update(at_first[name])
-    try:
-        with _Call(pipeline, dict(own)):
-            yield
-    finally:
-        for name, stepper in own.items():
-            state, before = vars(stepper), at_first[name]
-            changed = {key: state[key] for key in state if key not in before or state[key] is not before[key]}
-            vars(shared[name]).update(changed)
+    with ExitStack() as stack:
+        call = stack.enter_context(_Call(pipeline, {}))
+        for name, stepper in shared.items():
+            if any(map(callable, vars(stepper).copy().values())):
+                stack.enter_context(_lock_of(stepper).hold())
+            elif not _claim(stepper, call):
+                call.attributes[name] = _copy_of(stepper, pipeline)
+            call.attributes.setdefault(name, stepper)
+        yield
+    return None
+
+
+def _claim(stepper: object, call: _Call) -> bool:
+    """It lasts until the call ends."""
+    key = (_claim, id(stepper))
+    with mutex:
+        is_free = not any(key in each.values for each in blocks.of_all_threads())
+        if is_free:
+            call.values[key] = True
+        return is_free
+
+
+def _lock_of(stepper: object) -> Lock:
+    with mutex:
+        return _locks.setdefault(id(stepper), Lock(lock_order.SCHEDULER, insists=True))
+
+
+def _copy_of(stepper: object, pipeline: object) -> object:
+    # It may refer to the pipeline or to a model, and those stay shared. A copy of a generator would repeat its numbers.
+    state, own = vars(stepper).copy(), copy.copy(stepper)
+    generators = [each for each in state.values() if isinstance(each, torch.Generator)]
+    kept = {id(each): each for each in (pipeline, *vars(pipeline).copy().values(), *generators)}
+    vars(own).update(copy.deepcopy(state, kept | {id(stepper): own}))
+    return own
 
 
 def apply(edits: Edits) -> None:

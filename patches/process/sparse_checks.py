@@ -5,7 +5,7 @@ Cause: each block saves and restores one C++ global.
 Upstream: no report known.
 Remove: when that switch is per thread.
 
-A block that ends before a later one leaves the switch alone, and hands that one the value to restore.
+A block that ends before a later one leaves the checks on if they are, and hands that one the value to restore.
 """
 
 from typing import Any
@@ -34,7 +34,7 @@ def apply(edits: Edits) -> None:
             if id(self) in open_blocks:
                 later = list(open_blocks.values())[list(open_blocks).index(id(self)) + 1 :]
                 _, own_thread = open_blocks.pop(id(self))
-                if any(thread != own_thread for _, thread in later):
+                if self.is_enabled() and any(thread != own_thread for _, thread in later):
                     heir, _ = later[0]
                     heir.saved_state, self.saved_state = self.saved_state, self.is_enabled()
             yield

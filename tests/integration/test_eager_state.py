@@ -50,3 +50,42 @@ def test_one_lock_around_profiles():
 
     lock = threading.Lock()
     in_parallel(request, 3)
+
+
+def test_subclasses_of_torchs_decorators_keep_their_own_state(python):
+    python("""
+    import threading, torch
+
+    class Stacked(torch.autocast):
+        saved = []
+        def __enter__(self):
+            self.saved.append(torch.is_autocast_enabled("cpu"))
+            torch.set_autocast_enabled("cpu", True)
+        def __exit__(self, *error):
+            torch.set_autocast_enabled("cpu", self.saved.pop())
+
+    class Counted(torch.autograd.profiler.record_function):
+        calls = 0
+        def __enter__(self):
+            self.calls += 1
+            return super().__enter__()
+
+    precision, label = Stacked("cpu"), Counted("step")
+    precision(precision(lambda: None))()
+    worker = threading.Thread(target=label(lambda: None))
+    worker.start(), worker.join(60)
+    assert not torch.is_autocast_enabled("cpu") and label.calls == 1
+    """)
+
+
+def test_a_later_block_without_sparse_checks_does_not_keep_them_off(python):
+    python("""
+    import torch
+    from torchfix_fx.check.harness import Task
+
+    checks = torch.sparse.check_sparse_tensor_invariants
+    checks.enable()
+    with checks(True):
+        Task(checks(False).__enter__).result()
+    assert checks.is_enabled()
+    """)

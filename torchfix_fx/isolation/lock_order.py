@@ -23,6 +23,7 @@ from torchfix_fx.native import RLock, mutex, overrides_lock
 # Each name completes "the other thread is in ...".
 IMPORTS = "an import"
 ORDER = (
+    SCHEDULER := "a pipeline's call with the same scheduler",
     CACHE_GETTER := "a cache getter",
     DEFAULT_DTYPE := "building a model in another dtype",
     TOKENIZER := "a call of the same tokenizer",

@@ -527,6 +527,18 @@ def test_code_below_a_graph_break_in_a_loop_is_reached(inline_reasons):
     assert backend.runs and not inline_reasons()
 
 
+def test_other_keys_of_a_dict_may_change_meanwhile(held):
+    state = {"scale": 2}
+    fast = compile_in_background(lambda x: x * state["scale"], backend=held)
+    fast(X)
+    wait(held.began)
+    state["unrelated"] = 1
+    held.resume.set()
+    settle()
+    assert torch.equal(fast(X), X * 2)
+    held.expect(compiles=1, runs=1)
+
+
 def with_math_attention(x):
     with sdpa_kernel(SDPBackend.MATH):
         return x + 1

@@ -168,6 +168,21 @@ def small_pipeline() -> Any:
     return Pipeline(diffusers.DPMSolverMultistepScheduler())
 
 
+@scenario("diffusers-pipelines")
+def pipeline_with_a_wrapped_scheduler() -> None:
+    pipeline = small_pipeline()
+    expected, steps = pipeline(3, 1.0), list[None]()
+    stock_step = pipeline.scheduler.step
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        steps.append(None)
+        return stock_step(*args, **kwargs)
+
+    pipeline.scheduler.step = step
+    expect_close(pipeline(3, 1.0), expected)
+    expect(len(steps) == 3, "the wrapper was passed over")
+
+
 @scenario("diffusers-pipelines", symptom=f"{WRONG_VALUES}|out of bounds")
 def pipeline_calls_cross() -> None:
     pipeline = small_pipeline()
