@@ -47,7 +47,6 @@ FINGERPRINTS: dict[str, list[str]] = {
         "torch._dynamo.convert_frame:preserve_global_state c3cc8b38cf34"
     ],
     "checked-compiles": [
-        "torch._dynamo.convert_frame:ConvertFrameAssert.__call__ 3e8a77284208",
         "torch._dynamo.convert_frame:_compile a6d009f2498e",
         "torch._dynamo.distributed:get_compile_pg da7291760419",
         "torch._dynamo.guards:CheckFunctionManager.id_ref 7901804831e7",
@@ -72,7 +71,9 @@ FINGERPRINTS: dict[str, list[str]] = {
         "torch.utils.checkpoint:CheckpointFunction.forward 10d2a2f485bc",
         "torch.utils.checkpoint:_CheckpointFrame.__init__ d40cd7641a79"
     ],
-    "background-compile": [],
+    "background-compile": [
+        "torch._dynamo.convert_frame:CatchErrorsWrapper.__init__ ecb4ba0303d7"
+    ],
     "steady-compiles": [],
     "autograd-thread": [
         "torch.autograd.graph:_engine_run_backward 9963ba11d96a"

@@ -20,4 +20,4 @@ def apply(edits: Edits) -> None:
     edits.register(background_worker.every_compile, _yes)
 
 
-TARGETS: list[Target] = []
+TARGETS = [Target(f"{background_worker.CONVERT}:CatchErrorsWrapper.__init__", "self, callback, hooks")]

@@ -58,7 +58,12 @@ def test_exit_with_a_compile_pending(python):
 
 
 def test_ctrl_c_while_waiting_for_compiles(python):
-    ending = "threading.Timer(0.1, os.kill, [os.getpid(), 2]).start(); torchfix_fx.wait_for_compiles()"
+    ending = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts with it ignored.
+threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+torchfix_fx.wait_for_compiles(100)
+"""
     done = python(WITH_A_COMPILE_PENDING + ending, status=-signal.SIGINT)
     assert done.stderr.rstrip().endswith("KeyboardInterrupt")
 

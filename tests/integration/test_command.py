@@ -28,7 +28,7 @@ def test_status_as_text(command):
     assert ": active (" in text.splitlines()[0] and "\nexport\n  export-compile-lock " in text
     assert "Makes threads that need the same compile share it." in text and "its probe passed" not in text
     if not torch.__version__.startswith("2.11."):
-        assert text.index("\nneeds attention\n") < text.index("not-covered") < text.index("\nautograd\n")
+        assert text.index("\nneeds attention\n") < text.index("  not-covered") < text.index("\nautograd\n")
 
 
 def test_every_patch_says_what_it_is_for(command):

@@ -13,13 +13,14 @@ from torchfix_fx.patches.catalogue import PATCHES
 version = str(torch.__version__)
 patches = [each for each in PATCHES if covers(each, version) and each.subject != "libraries"]
 patches = [each for each in patches if "onnx" not in each.name and (not each.python or each.python())]
+patches = [each for each in patches if each.name != "background-compile"]  # It would change what compiles do.
 modules = [importlib.import_module(each.after) for each in patches]
 def targets_of(patch):
     return [each for each in lifecycle.load(patch).TARGETS if covers(each, version)]
 modules += [importlib.import_module(target.module) for each in patches for target in targets_of(each)]
 torch.compile(lambda x: x + 1, backend="aot_eager")(torch.ones(1))
 torchfix_fx.hook.watch(["torch._dynamo"])  # What the hook changes stays.
-os.environ.update(TORCHFIX_FX_DISABLE="0", TORCHFIX_FX_ENABLE="random-streams,thread-streams")
+os.environ.update(TORCHFIX_FX_DISABLE="0", TORCHFIX_FX_ENABLE=",".join(each.name for each in patches))
 
 def photograph():
     seen = {}
@@ -141,7 +142,9 @@ def test_each_patch_stands_down_whole_on_an_unknown_shape(on_stock):
                     assert patch.name in str(error)
                 state = states()[patch.name]
                 assert state["state"] == "stood-down" and why in state["reason"], (state, why)
-                (message,) = [each.getMessage() for each in warnings.buffer]
+                messages = [each.getMessage() for each in warnings.buffer]
+                assert len(messages) == 1, messages
+                message = messages[0]
                 assert patch.name in message and str(torch.__version__) in message and "TORCHFIX_FX_DISABLE" in message
                 torchfix_fx.revert()
                 setattr(owner, name, stock)

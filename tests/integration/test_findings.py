@@ -225,5 +225,5 @@ def test_not_watching_changes_nothing(python):
 def test_the_patch_of_each_scenario_is_counted(python):
     program = Path(__file__).with_name("programs") / "watched_scenarios.py"
     outcomes = [json.loads(line) for line in python(program.read_text(), seconds=900).stdout.splitlines()]
-    assert not [each["log"] for each in outcomes if each["result"] == "fault"]
+    assert not "\n".join(each["detail"] for each in outcomes if each["result"] == "fault")
     assert sum(each["result"] == "ok" for each in outcomes) >= 25

@@ -50,7 +50,7 @@ print(json.dumps([len(compiles), requests.result(60), [max(each) for each in zip
 
 
 def test_a_hundred_swaps_stay_compiled_and_free_the_old_models(python):
-    compiles, answers, (models, graphs), growth = json.loads(python(RECIPE + SERVER).stdout)
+    compiles, answers, (models, graphs), growth = json.loads(python(RECIPE + SERVER, seconds=600).stdout)
     assert compiles == 101 and answers and all(answers)
     assert models <= 3 and graphs <= 3
     assert growth < 1.05

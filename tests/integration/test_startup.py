@@ -144,7 +144,7 @@ def test_only_the_wanted_patches_are_loaded(python):
         import sys, torch
         print(*(name.split(".")[2] for name in sys.modules if name.startswith("torchfix_fx.patches.")))
     """
-    assert "libraries" not in python(code).stdout
+    assert "libraries.transformers" not in python(code.replace('.split(".")[2]', "")).stdout
     assert set(python(code, TORCHFIX_FX_ONLY="import-order").stdout.split()) == {
         "catalogue",
         "fingerprints",

@@ -29,12 +29,17 @@ def test_only_brings_in_what_is_needed(wanted):
 def test_subjects_leave_opt_in_patches_out(wanted):
     assert "compile-once" in wanted(ONLY="dynamo") and "random-streams" not in wanted(ONLY="dynamo")
     assert "random-streams" in wanted(ONLY="core", ENABLE="random-streams")
-    assert wanted() - wanted(DISABLE="cuda") == {"cuda-captures", "cuda-graphs", "fake-device-guard"}
+    assert wanted() - wanted(DISABLE="cuda") == {
+        "cuda-captures",
+        "cuda-graphs",
+        "cuda-graphs-warning",
+        "fake-device-guard",
+    }
 
 
 def test_a_group_turns_its_opt_in_patches_on_together(wanted):
     members = set(GROUPS["shared-models"])
-    assert wanted(ENABLE="Shared_Models") - wanted() == members
+    assert wanted(ENABLE="Shared_Models") - wanted() == members | {"checked-compiles"}
     assert wanted(ENABLE="shared-models", DISABLE="peft-adapters") & members == members - {"peft-adapters"}
     assert members < wanted(ONLY="shared-models") and not members & wanted(ONLY="libraries")
 

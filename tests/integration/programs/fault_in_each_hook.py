@@ -99,7 +99,7 @@ def all_hooks():
     methods = [getattr(each, "func", each) for each in hooks]
     functions = {getattr(each, "__func__", each) for each in methods}
     by_name = {}
-    for each in functions:
+    for each in filter(inspect.isfunction, functions):
         by_name.setdefault(f"{each.__globals__['__name__']}:{each.__code__.co_firstlineno}", []).append(each)
     return by_name
 

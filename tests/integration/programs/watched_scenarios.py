@@ -16,7 +16,8 @@ def watched(scenario):
         scenario.run()
         report = torchfix_fx.report()
         assert not report["failed_patches"], report["failed_patches"]
-        assert scenario.patch in selection.with_needs(report["overlaps"], lifecycle.patches), "not counted"
+        counted = selection.with_needs(report["overlaps"], lifecycle.patches)
+        assert scenario.patch in counted, f"{scenario.patch} was not counted"
 
     return dataclasses.replace(scenario, run=run)
 
