@@ -92,8 +92,8 @@ def apply(edits: Edits) -> None:
 
 
 TARGETS = [
-    Target(f"{FLEX}:flex_attention", "query, key, value, .*"),
     Target(f"{CHECKPOINT}:_CheckpointFrame.__init__", "self, recompute_fn, .*"),
     Target(f"{CHECKPOINT}:CheckpointFunction.forward", "ctx, run_function, .*"),
+    Target(f"{FLEX}:flex_attention", "query, key, value, .*"),
     Target("torch:_C._dynamo.eval_frame.get_eval_frame_callback"),
 ]
