@@ -103,7 +103,7 @@ PATCHES = [
           requires=[SECOND_THREAD], completed_by=UNSEEN, matters=WITH_THREADS),
     Patch("compile-once", "dynamo", after=DYNAMO, requires=[SECOND_THREAD], completed_by=UNSEEN),
     Patch("warm-stances", "dynamo", after=DYNAMO, since="2.7", until="2.16", fault=Range("2.6", "2.16"),
-          requires=[SECOND_THREAD, "compile-once"], completed_by=UNSEEN),
+          requires=[SECOND_THREAD, "compile-once"], completed_by=UNSEEN, matters=WITH_THREADS),
     Patch("dying-entries", "dynamo", after=DYNAMO, since="2.6", until="2.16", completed_by=UNSEEN,
           matters=WITH_THREADS),
     Patch("dict-snapshots", "dynamo", after=DYNAMO, completed_by=UNSEEN, matters=WITH_THREADS),

@@ -25,7 +25,7 @@ def watched(scenario):
 def can_be_counted(scenario):
     if scenario.patch is None or scenario.fresh or scenario.limit:
         return False
-    if scenario.patch == "fork-child":  # That is in the child's report.
+    if scenario.patch in ("fork-child", "late-imports", "late-pools"):  # Those are in a child's report.
         return False
     is_on = lifecycle.states[scenario.patch].name in ("applied", "waiting")
     return is_on and lifecycle.patches[scenario.patch].matters is not Matters.ONLY_TO_OTHERS
