@@ -44,7 +44,10 @@ from torchfix_fx.patches.dynamo import (
 from torchfix_fx.patches.dynamo.steady_compiles import run_eagerly_once, until_steady
 
 CONVERT = "torch._dynamo.convert_frame"
-EFFECTS = ["Starts a thread for each compile in the background, and at exit stops the one that is running."]
+EFFECTS = [
+    "Starts a thread for each compile in the background, and at exit stops the one that is running.",
+    "Lowers Python's switch interval to 0.02 ms during such a compile.",
+]
 ATTEMPTS = 3  # After so many spoilt compiles in a row, the function's next is made in the call.
 # An attribute of Dynamo's callback: True for the background, and False for a use of Dynamo that can't be skipped.
 IN_BACKGROUND = "_torchfix_fx_in_background"

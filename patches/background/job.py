@@ -24,6 +24,9 @@ from torchfix_fx.patches.dynamo.checked_compiles import Check
 from torchfix_fx.patches.process import switch_interval
 from torchfix_fx.patches.streams import stream
 
+# An eager call gives up the GIL at each operator, and waits this long to get it back from the compile.
+SWITCH_SECONDS = 20e-6
+
 
 class Changed(BaseException):
     """The message names what the program has changed. Dynamo would take an Exception for a fault of the frame's."""
@@ -87,7 +90,7 @@ class Job(Check):
         with ExitStack() as stack:
             stack.enter_context(compiling_threads.dynamo_lock.hold(share=compiling_threads.COMPILES))
             stack.enter_context(threads.compile_lock())
-            stack.enter_context(switch_interval.shortened())
+            stack.enter_context(switch_interval.shortened(SWITCH_SECONDS))
             stack.enter_context(stream.Use(stream.seeded(0)))
             self.caller_state.take_on(stack)
             stack.enter_context(background_backward.compiled_at_once())

@@ -18,6 +18,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, thread
 from types import ModuleType
 from typing import Any
 
+from torchfix_fx import events
 from torchfix_fx.editing import Edits, Target
 
 MODULES = [f"torch._inductor.{name}" for name in ("async_compile", "select_algorithm")]
@@ -35,6 +36,10 @@ class _LastingPool(ThreadPoolExecutor):
         except RuntimeError:
             if not thread._shutdown:
                 raise
+        if (
+            events.on_use
+        ):  # No hook is in the way, so this is how a report learns that the patch has mattered.
+            events.on_use("late-pools")
         future: Future[Any] = Future()
         threading.Thread(target=self._run_late, args=(future, lambda: fn(*args, **kwargs))).start()
         return future

@@ -19,9 +19,9 @@ EFFECTS = ["Lowers Python's switch interval to 0.2 ms during a compile, once a s
 
 
 @contextmanager
-def _short_interval() -> Iterator[None]:
+def _short_interval(seconds: float = SECONDS) -> Iterator[None]:
     before = sys.getswitchinterval()
-    sys.setswitchinterval(min(before, SECONDS) + 1e-7)  # Python rounds down to whole microseconds.
+    sys.setswitchinterval(min(before, seconds) + 1e-7)  # Python rounds down to whole microseconds.
     ours = sys.getswitchinterval()
     try:
         yield
