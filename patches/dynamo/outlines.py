@@ -50,11 +50,11 @@ def outline(value: object) -> object:
     if issubclass(kind, (dict, MappingProxyType)):
         return WithKeys(kind, _keys(value))
     if kind is MethodType:  # Each read of a method makes a new object.
-        return kind, Same(resolve(value.__func__))  # type: ignore[attr-defined]
+        return kind, Same(resolve(value.__func__))
     if kind in (BuiltinMethodType, MethodWrapperType):
-        return kind, value.__qualname__  # type: ignore[attr-defined]
+        return kind, value.__qualname__
     if numpy and issubclass(kind, (numpy.ndarray, numpy.generic)):
-        return kind, value.dtype, value.shape  # type: ignore[attr-defined]
+        return kind, value.dtype, value.shape
     if issubclass(kind, (type, ModuleType)) or not kind.__dictoffset__:
         return Same(value)
     return WithKeys((kind, Same(value)), _keys(object.__getattribute__(value, "__dict__")))

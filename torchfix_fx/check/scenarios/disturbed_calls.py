@@ -9,6 +9,7 @@ import importlib
 import os
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import threading
 import types
@@ -117,6 +118,7 @@ def guarded_class_freed_during_a_recompile() -> None:
         del reference
 
     needs(torch.__version__ >= "2.6", "entries that outlive what they guard")
+    needs(not sysconfig.get_config_var("Py_GIL_DISABLED"), "Python that frees code as soon as it is dropped")
     backend, kinds = Backend(), [type("Kind", (), {"factor": 2})]
     compiled = torch.compile(scale, backend=backend)
     compiled(X, kinds[0])
