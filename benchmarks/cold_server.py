@@ -1,7 +1,7 @@
 """The latency of a server from its first request on, with torch.compile and with compile_in_background.
 
     python benchmarks/cold_server.py --plot docs/cold-server.png       # MiniLM on the CPU; the plot needs matplotlib
-    python benchmarks/cold_server.py --clients 8
+    python benchmarks/cold_server.py --freeze --clients 8
     python benchmarks/cold_server.py --device cuda --models 4
 
 Each side has a new process and an empty Inductor cache. Requests of changing lengths come at a fixed rate, whether
@@ -10,6 +10,7 @@ taken in the same process, before anything is compiled. It needs transformers. T
 """
 
 import argparse
+import gc
 import itertools
 import json
 import os
@@ -27,10 +28,8 @@ import torchfix_fx
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
 BATCH, LENGTHS = 2, (24, 16, 40, 32)
 SECONDS_APART, LONGEST_SECONDS, COMPILED_IN_A_ROW = 0.1, 400, 40
-SIDES = {
-    "torch.compile": "1",
-    "compile_in_background": "0",
-}  # With the value of TORCHFIX_FX_DISABLE for each.
+# Each with its value of TORCHFIX_FX_DISABLE.
+SIDES = {"torch.compile": "1", "compile_in_background": "0"}
 
 
 def embed(model, tokens):
@@ -41,32 +40,36 @@ def serve(options):
     from transformers import BertConfig, BertModel
 
     def answer(function, number, due):
-        tokens = torch.ones(
-            BATCH, LENGTHS[number // len(models) % len(LENGTHS)], dtype=torch.long, device=options.device
-        )
-        with torch.no_grad():
-            states, was_compiled = function(models[number % len(models)], tokens)
-        states.cpu()
-        return {"due": due - began, "seconds": time.perf_counter() - due, "compiled": was_compiled}
+        length = LENGTHS[number // len(models) % len(LENGTHS)]
+        tokens = torch.ones(BATCH, length, dtype=torch.long, device=options.device)
+        try:
+            with torch.no_grad():
+                states, was_compiled = function(models[number % len(models)], tokens)
+            states.cpu()
+            way = "compiled" if was_compiled else "eager"
+        except RuntimeError:  # Stock torch refuses a call during another thread's compile.
+            way = "failed"
+        return {"due": due - began, "seconds": time.perf_counter() - due, "way": way}
 
     # Models of different depths, so that each needs a compile of its own.
     sizes = [MINILM | {"num_hidden_layers": 6 - number} for number in range(options.models)]
     models = [BertModel(BertConfig(**size)).eval().to(options.device) for size in sizes]
     at_once = max(options.clients, options.models)
-    compiled = (torch.compile if options.side == "torch.compile" else torchfix_fx.compile_in_background)(
-        embed
-    )
+    compile_it = torch.compile if options.side == "torch.compile" else torchfix_fx.compile_in_background
+    compiled = compile_it(embed)
     with ThreadPoolExecutor(at_once) as pool:
         began = time.perf_counter()
         list(pool.map(lambda number: answer(embed, number, began), range(4 * at_once)))
         eager = [pool.submit(answer, embed, number, time.perf_counter()).result() for number in range(40)]
+        if options.freeze:
+            gc.freeze()
         began, requests = time.perf_counter(), []
         for turn in itertools.count():
             due = began + turn * SECONDS_APART * options.clients
             time.sleep(max(0, due - time.perf_counter()))
             requests += [pool.submit(answer, compiled, len(requests) + each, due) for each in range(at_once)]
-            latest = [each.result() for each in requests if each.done()][-COMPILED_IN_A_ROW:]
-            if due - began > LONGEST_SECONDS or sum(each["compiled"] for each in latest) == COMPILED_IN_A_ROW:
+            latest = [each.result()["way"] for each in requests if each.done()][-COMPILED_IN_A_ROW:]
+            if due - began > LONGEST_SECONDS or latest.count("compiled") == COMPILED_IN_A_ROW:
                 break
     median = statistics.median(each["seconds"] for each in eager)
     print(json.dumps({"eager": median, "at_once": at_once, "requests": [each.result() for each in requests]}))
@@ -84,19 +87,17 @@ def measure(side):
 
 
 def row(side, result):
-    """All is compiled once the last request that ran eagerly, or that waited for a compile, has been answered."""
+    """All is compiled once the first request of each length, and the last that didn't run compiled, have ended."""
     eager, requests = result["eager"], result["requests"]
-    eager_ones = [each for each in requests if not each["compiled"]]
-    if eager_ones:
-        compiled_at = max(each["due"] + each["seconds"] for each in eager_ones)
-    else:
-        compiled_at = max(
-            each["due"] + each["seconds"] for each in requests[: result["at_once"] * len(LENGTHS)]
-        )
+    uncompiled = [each for each in requests if each["way"] != "compiled"]
+    first_ones = requests[: result["at_once"] * len(LENGTHS)]
+    compiled_at = max(each["due"] + each["seconds"] for each in first_ones + uncompiled)
+    failed = sum(each["way"] == "failed" for each in requests)
     cold = sorted(each["seconds"] for each in requests if each["due"] <= compiled_at)
     first = max(each["seconds"] for each in requests[: result["at_once"]])
-    cells = (eager, first, first / eager, cold[int(len(cold) * 0.99)] / eager, cold[-1], compiled_at)
-    return f"| {side} | {' | '.join(f'{cell:.3g}' for cell in cells)} |"
+    worst = max(each["seconds"] for each in requests)
+    cells = (eager, first, first / eager, cold[int(len(cold) * 0.99)] / eager, worst, compiled_at)
+    return f"| {side} | {' | '.join(f'{cell:.3g}' for cell in cells)} | {failed} |"
 
 
 def plot(results, path):
@@ -120,6 +121,7 @@ def main():
         "--clients", type=int, default=1, help="so many requests come at once, at the same mean rate"
     )
     parser.add_argument("--models", type=int, default=1, help="each has a thread, and a request every 100 ms")
+    parser.add_argument("--freeze", action="store_true", help="call gc.freeze() before the first request")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--plot", metavar="FILE")
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
@@ -128,8 +130,10 @@ def main():
         return serve(options)
     results = {side: measure(side) for side in SIDES}
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}\n")
-    print("| side | eager s | first s | first over eager | p99 over eager | worst s | all compiled after s |")
-    print("|---" * 7 + "|", *(row(side, result) for side, result in results.items()), sep="\n")
+    print(
+        "| side | eager s | first s | first over eager | p99 over eager | worst s | all compiled after s | failed |"
+    )
+    print("|---" * 8 + "|", *(row(side, result) for side, result in results.items()), sep="\n")
     return plot(results, options.plot) if options.plot else None
 
 
