@@ -157,7 +157,7 @@ PATCHES = [
     Patch("sparse-loads", "process", after="torch", until="2.15", matters=WITH_THREADS),
     Patch("extension-builds", "process", after="torch.utils.cpp_extension", completed_by=UNSEEN),
     Patch("fake-device-guard", "cuda", after="torch", since="2.10", until="2.12", completed_by=UNSEEN),
-    # It stays opt-in until it has been run on a GPU.
+    # Every `torch.cuda.device` block would pay for it, and only libraries that call the driver need it.
     Patch("cuda-context", "cuda", after="torch", since="2.11", until="2.12", fault=Range("2.5", None), opt_in=True,
           completed_by=UNSEEN, matters=WITH_THREADS),
     # These two have been run on a GPU with torch 2.11 only.

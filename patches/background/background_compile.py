@@ -9,15 +9,9 @@ Remove: with background-worker.
 from torchfix_fx.editing import Edits, Target
 from torchfix_fx.patches.background import background_worker
 
-EFFECTS = ["Has background-worker take on every later torch.compile."]
-
-
-def _yes() -> bool:
-    return True
-
 
 def apply(edits: Edits) -> None:
-    edits.register(background_worker.every_compile, _yes)
+    edits.set(background_worker, "takes_every_compile", True)
 
 
 TARGETS = [Target(f"{background_worker.CONVERT}:CatchErrorsWrapper.__init__", "self, callback, hooks")]

@@ -16,7 +16,6 @@ Assumes: C++ keeps the callback's answer until the frame has ended. So the answe
 from __future__ import annotations
 
 import atexit
-import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -35,13 +34,14 @@ from torchfix_fx.patches.background import caller_state, job
 from torchfix_fx.patches.background.backlog import Backlog, Pending
 from torchfix_fx.patches.background.job import Changed, Job, NeedsCaller, Skipped
 from torchfix_fx.patches.dynamo import (
+    cache_entries,
     checked_compiles,
     compile_once,
     fullgraph_count,
     outlines,
     python_rewinds,
 )
-from torchfix_fx.patches.dynamo.steady_compiles import run_eagerly_once, until_steady
+from torchfix_fx.patches.dynamo.steady_compiles import until_steady
 
 CONVERT = "torch._dynamo.convert_frame"
 EFFECTS = [
@@ -54,7 +54,6 @@ IN_BACKGROUND = "_torchfix_fx_in_background"
 _TORCH_COMPILE = ("torch", "torch._dynamo.eval_frame", CONVERT, "torch.nn.modules.module")
 # Run eagerly, their functions would build a dense attention matrix.
 _NEVER_EAGER = ("torch.nn.attention.flex_attention", "torchfix_fx.flex")
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def _no_call() -> None:
@@ -63,9 +62,8 @@ def _no_call() -> None:
 
 class _ThisThread(ThreadLocal):
     asks_for_background = False
-    eager_call: Callable[[], Any] = staticmethod(
-        _no_call
-    )  # Gives the callback's answer, while that call runs.
+    # Gives the callback's answer, while that call runs.
+    eager_call: Callable[[], Any] = staticmethod(_no_call)
     checks_its_compile = False
 
 
@@ -85,7 +83,7 @@ class _Setbacks(NamedTuple):
 
 
 this_thread = _ThisThread()
-every_compile: list[Callable[[], bool]] = []  # background-compile adds to it.
+takes_every_compile = False  # background-compile sets it.
 _setbacks: dict[object, _Setbacks] = {}
 
 
@@ -103,10 +101,8 @@ def _note_the_end(function: object, error: BaseException | None) -> None:
     else:
         # A bad request fails eagerly too, and its caller has had that error. The next request shouldn't pay for it.
         is_bad_request = isinstance(error, torch._dynamo.exc.TorchRuntimeError)
-        reason, is_final = (
-            f"the compile raised {type(error).__name__}",
-            count >= ATTEMPTS or not is_bad_request,
-        )
+        reason = f"the compile raised {type(error).__name__}"
+        is_final = count >= ATTEMPTS or not is_bad_request
     _setbacks[function] = _Setbacks(count, reason if is_final else None)
     events.emit("compile-discarded", reason=reason)
 
@@ -121,7 +117,7 @@ def _mark_callback(self: object) -> AroundHook:
     depth = next((depth for depth, module in enumerate(modules) if module not in _TORCH_COMPILE), 0)
     if "torch" not in modules[:depth] or modules[depth].startswith("torch."):
         vars(self)[IN_BACKGROUND] = False
-    elif this_thread.asks_for_background or every_compile:
+    elif this_thread.asks_for_background or takes_every_compile:
         vars(self)[IN_BACKGROUND] = True
 
 
@@ -143,7 +139,7 @@ def _on_a_miss(self: Any, frame: Any, frame_state: dict[str, object]) -> AroundH
         yield from _compile_inline(frame, function, setbacks, reason)
         return None
     compiling_threads.expect_a_second()
-    answer = run_eagerly_once()
+    answer = cache_entries.run_eagerly_once()
     if not is_nested:
         if not is_put_off:
             _ask_for_a_compile(self, frame, frame_state, function, answer)
@@ -188,13 +184,13 @@ def _compile_inline(frame: Any, function: _Function, setbacks: _Setbacks, reason
 def _answer_that_needs_no_compile(callback: Any, frame: Any) -> object:
     """Dynamo would skip these frames, but it finds that out under its lock."""
     convert, decorators = sys.modules[CONVERT], sys.modules["torch._dynamo.decorators"]
-    is_generator = frame.f_code.co_flags & _SUSPENDS and not _is_fullgraph(callback)
+    is_generator = frame.f_code.co_flags & frames.SUSPENDS and not _is_fullgraph(callback)
     if is_generator or frame.f_code in convert.output_codes or not _has_tensors(frame):
         return convert.ConvertFrameReturn()
     caller = next(each for each in frames.callers() if frames.module_of(each) != CONVERT)
     is_disabled = caller.f_code is getattr(decorators, "_nonrecursive_disable_wrapper_code", None)
     if is_disabled or (_is_fullgraph(callback) and _is_below_compiled_code()):
-        return convert.ConvertFrameReturn(apply_to_code=False)
+        return cache_entries.run_uncompiled()
     return None
 
 

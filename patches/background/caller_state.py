@@ -8,9 +8,8 @@ import torch
 
 from torchfix_fx.isolation import threads
 
-_LAYERS = (
-    "torchfix_fx.patches.config.layers"  # Up to torch 2.11. From 2.12, settings are in context variables.
-)
+# Loaded up to torch 2.11. From 2.12, settings are in context variables.
+_LAYERS = "torchfix_fx.patches.config.layers"
 ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 _AUTOCAST_DEVICES = ("cpu", "cuda", "xpu", "mps")
 
@@ -119,9 +118,8 @@ def _may_be_replayed() -> bool:
     if is_in_a_function or torch._C._current_graph_task_id() != -1:
         return True
     try:
-        with torch.autograd.graph.disable_saved_tensors_hooks(
-            ""
-        ):  # Only its error tells that there are hooks.
+        # Only its error tells that there are hooks.
+        with torch.autograd.graph.disable_saved_tensors_hooks(""):
             return False
     except RuntimeError:
         return True

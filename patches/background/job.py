@@ -19,13 +19,14 @@ from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.background import background_backward
 from torchfix_fx.patches.background.caller_state import ATTENTION_KERNELS, CallerState
 from torchfix_fx.patches.background.snapshot import Snapshot
-from torchfix_fx.patches.dynamo import compile_once, imports_in_compiles, python_rewinds
+from torchfix_fx.patches.dynamo import cache_entries, compile_once, imports_in_compiles, python_rewinds
 from torchfix_fx.patches.dynamo.checked_compiles import Check
 from torchfix_fx.patches.process import switch_interval
 from torchfix_fx.patches.streams import stream
 
 # An eager call gives up the GIL at each operator, and waits this long to get it back from the compile.
 SWITCH_SECONDS = 20e-6
+_FRAME_FIELDS = ("f_code", "f_globals", "f_builtins", "f_lasti", "closure")
 
 
 class Changed(BaseException):
@@ -57,14 +58,8 @@ class Job(Check):
     def __init__(self, callback: Any, frame: Any, frame_state: dict[str, object]) -> None:
         """This much is done by the caller, before its call runs eagerly."""
         self.callback, self.frame_state, self.code = callback, frame_state, frame.f_code
-        self.frame = SimpleNamespace(
-            **{
-                name: getattr(frame, name)
-                for name in ("f_code", "f_globals", "f_builtins", "f_lasti", "closure")
-            },
-            f_lineno=self.code.co_firstlineno,
-            f_back=None,
-        )
+        fields = {name: getattr(frame, name) for name in _FRAME_FIELDS}
+        self.frame = SimpleNamespace(**fields, f_lineno=self.code.co_firstlineno, f_back=None)
         self.snapshot, self.caller_state = Snapshot(frame.f_locals), CallerState()
         self.context = contextvars.copy_context()
         self.missed = compile_once.entries_for(callback, frame)
@@ -180,21 +175,18 @@ def _add_to_the_cache(code: Any, callback: object, result: object) -> None:
     So this makes a call that has nothing of the program's: blank arguments, no globals and no builtins. The code fails
     at the first thing that it looks up.
     """
-    eval_frame, types = torch._C._dynamo.eval_frame, sys.modules["torch._dynamo.types"]
+    eval_frame = torch._C._dynamo.eval_frame
 
     def answer(frame: Any, *_: object) -> object:
         # A finalizer may run on this thread meanwhile.
-        return result if frame.f_code is code else types.ConvertFrameReturn(apply_to_code=False)
+        return result if frame.f_code is code else cache_entries.run_uncompiled()
 
-    # An entry belongs to the backend at the end of this chain, which has another name up to torch 2.8.
-    vars(answer).update(_torchdynamo_orig_backend=callback, _torchdynamo_orig_callable=callback)
+    cache_entries.link(answer, callback)
     closure = tuple(CellType(object()) for _ in code.co_freevars)
     blank = FunctionType(code, {"__builtins__": {}}, closure=closure)
     names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-    args, kwargs = (
-        [object() for _ in names[: code.co_argcount]],
-        dict.fromkeys(names[code.co_argcount :], object()),
-    )
+    args = [object() for _ in names[: code.co_argcount]]
+    kwargs = dict.fromkeys(names[code.co_argcount :], object())
     with suppress(Exception):
         try:
             eval_frame.set_eval_frame(answer)

@@ -1,11 +1,11 @@
-"""Reads Dynamo's cache, whose fields have other names in torch 2.5, and revives code without freeing it."""
+"""Dynamo's cache of compiled code: reading it, answering a miss without a compile, and reviving code."""
 
 from __future__ import annotations
 
 import sys
 import weakref
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,7 @@ def entries_of(code: CodeType) -> list[Entry]:
 
 
 def manager_field(holder: object) -> str:
+    """It has another name in torch 2.5."""
     return "check_fn" if hasattr(holder, "check_fn") else "guard_manager"
 
 
@@ -47,6 +48,22 @@ def run_uncompiled() -> object:
     """The callback's result for "run this one call as it is". Before torch 2.7 it also holds for later calls."""
     result = getattr(sys.modules["torch._dynamo.convert_frame"], "ConvertFrameReturn", None)
     return result and result(apply_to_code=False)
+
+
+def run_eagerly_once() -> Any:
+    """Like run_uncompiled, for the frame and all that it calls. It needs torch 2.7."""
+    eval_frame, types = torch._C._dynamo.eval_frame, sys.modules["torch._dynamo.types"]
+    # From torch 2.12, a call with fullgraph=True raises unless it has counted a compiled frame.
+    if set_count := getattr(eval_frame, "set_fullgraph_compiled_frame_count", None):
+        count = set_count(-1)
+        set_count(count or 1)
+    skip_all = types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP)
+    return types.ConvertFrameReturn(skip_all, apply_to_code=False)
+
+
+def link(callback: object, backend: object) -> None:
+    """C++ follows this link to the backend whose entries a callback may use. It has another name up to torch 2.8."""
+    vars(callback).update(_torchdynamo_orig_backend=backend, _torchdynamo_orig_callable=backend)
 
 
 def revive(code: CodeType) -> None:

@@ -211,9 +211,8 @@ def _invalidate_twins(edits: Edits) -> None:
     @edits.replace(checker, "invalidate")
     def invalidate(self: object, *args: Any, **kwargs: Any) -> None:
         notes = getattr(getattr(self, manager_field(self), None), "__dict__", {})
-        origin = (
-            notes.pop(ORIGIN, None) if ORIGIN in notes else None
-        )  # In torch 2.5, a dead guard is a class.
+        # In torch 2.5, a dead guard is a class, whose __dict__ has no pop().
+        origin = notes.pop(ORIGIN, None) if ORIGIN in notes else None
         twins = [reference() for reference in origin.twins] if origin else []
         for twin in filter(None, twins):
             holder = SimpleNamespace(check_fn=twin, guard_manager=twin)

@@ -36,9 +36,8 @@ class _LastingPool(ThreadPoolExecutor):
         except RuntimeError:
             if not thread._shutdown:
                 raise
-        if (
-            events.on_use
-        ):  # No hook is in the way, so this is how a report learns that the patch has mattered.
+        # No hook is in the way, so this is how a report learns that the patch has mattered.
+        if events.on_use:
             events.on_use("late-pools")
         future: Future[Any] = Future()
         threading.Thread(target=self._run_late, args=(future, lambda: fn(*args, **kwargs))).start()

@@ -10,17 +10,15 @@ for a second trace, and see it in torch's counters and logs.
 """
 
 import _thread
-import sys
 from collections.abc import Callable
 from typing import Any
-
-import torch
 
 from torchfix_fx import events
 from torchfix_fx.editing import Edits, Target
 from torchfix_fx.log import warn_once
 from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.dynamo import checked_compiles
+from torchfix_fx.patches.dynamo.cache_entries import run_eagerly_once
 from torchfix_fx.patches.dynamo.checked_compiles import Check
 
 ATTEMPTS = 3
@@ -42,17 +40,6 @@ class _UntilSteady(Check, ThreadLocal):
 
 
 until_steady = _UntilSteady()
-
-
-def run_eagerly_once() -> Any:
-    """An answer for Dynamo's callback: the frame and all that it calls run as they are. The next call asks again."""
-    eval_frame, types = torch._C._dynamo.eval_frame, sys.modules["torch._dynamo.types"]
-    # From torch 2.12, a call with fullgraph=True raises unless it has counted a compiled frame.
-    if set_count := getattr(eval_frame, "set_fullgraph_compiled_frame_count", None):
-        count = set_count(-1)
-        set_count(count or 1)
-    skip_all = types.FrameExecStrategy(types.FrameAction.SKIP, types.FrameAction.SKIP)
-    return types.ConvertFrameReturn(skip_all, apply_to_code=False)
 
 
 def apply(edits: Edits) -> None:

@@ -20,7 +20,7 @@ from typing import Any
 from torchfix_fx.editing import AroundHook, Contained, Edits, Target
 from torchfix_fx.isolation import compiling_threads
 from torchfix_fx.native import mutex
-from torchfix_fx.patches.dynamo import compile_once
+from torchfix_fx.patches.dynamo import cache_entries, compile_once
 from torchfix_fx.patches.dynamo.shapes import Frame
 
 MODULE = "torch._dynamo.eval_frame"
@@ -35,8 +35,7 @@ def _looking_again(on_miss: Callable[..., object], backend: object) -> Callable[
                 return found.value
         return on_miss(frame, cache_entry, frame_state)
 
-    # C++ follows this link to the backend whose entries it may use. Its name differs between releases.
-    callback._torchdynamo_orig_backend = callback._torchdynamo_orig_callable = backend  # type: ignore[attr-defined]
+    cache_entries.link(callback, backend)
     return callback
 
 

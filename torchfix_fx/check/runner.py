@@ -23,9 +23,8 @@ from torchfix_fx.patches.catalogue import PATCHES
 from torchfix_fx.settings import normalise
 
 FIXED, FINE_UPSTREAM, KNOWN_LIMIT, FAILING = "fixed", "fine upstream", "known limit", "failing"
-UNEXPLAINED = (
-    "unexplained"  # It passes with the package, but stock torch fails for some other reason than its own.
-)
+# It passes with the package, but stock torch fails for some other reason than its own.
+UNEXPLAINED = "unexplained"
 VERDICTS = (FIXED, FINE_UPSTREAM, KNOWN_LIMIT, FAILING, NOT_APPLICABLE, UNEXPLAINED)
 
 

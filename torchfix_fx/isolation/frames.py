@@ -21,7 +21,7 @@ _MACHINERY = (
     "torchfix_fx.patches.",
     "torchfix_fx.recording.",
 )
-_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _TRACING_FRAMES = {
     ("torch.fx._symbolic_trace", "trace"),
     ("torch.fx.experimental.proxy_tensor", "trace"),
@@ -78,7 +78,7 @@ def _read(thread: int, top: FrameType) -> Stack:
         if is_resting and not is_resting():
             stack.is_whole = False
             break
-    if stack[-1].f_code.co_flags & _SUSPENDS:  # It has yielded meanwhile, and so has lost its caller.
+    if stack[-1].f_code.co_flags & SUSPENDS:  # It has yielded meanwhile, and so has lost its caller.
         stack.is_whole = False
     return stack
 

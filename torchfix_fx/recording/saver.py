@@ -33,9 +33,8 @@ _outputs: list[Output] = []
 class _Saver:
     def __init__(self, is_forked: bool) -> None:
         self.bell, self.waiters, self.pid = allocate_lock(), deque[Any](), os.getpid()
-        if (
-            is_forked
-        ):  # A daemon now closes all descriptors, and would be given the number of our file for its own.
+        # A daemon now closes all descriptors, and would be given the number of our file for its own.
+        if is_forked:
             self.bell.acquire()
         self.is_ending = self.is_behind = False
         self.saved: object = None

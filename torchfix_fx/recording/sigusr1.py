@@ -87,8 +87,7 @@ class _Listener:
     def _answer(self) -> None:
         with suppress(OSError):
             while self._is_open():
-                if b"Stack (" in read(
-                    self.read_end, 2**16
-                ):  # The stack comes in pieces, and this is the first.
+                # The stack comes in pieces, and this is the first.
+                if b"Stack (" in read(self.read_end, 2**16):
                     hangs.show(hangs.describe("SIGUSR1"))
         self.stop()
