@@ -42,7 +42,7 @@ ROWS: dict[str, tuple[Any, ...]] = {
         Symptom: a graph, or the branches of its torch.cond, is traced with another thread's decompositions.
         Cause: proxy_tensor keeps the running trace in globals.
         Upstream: the table is per thread from torch 2.12; the tracer is not.
-        Remove: when the tracer is too.""",
+        Remove: when make_fx keeps its tracer per thread too.""",
         Target(f"{MAKE_FX}:_CURRENT_MAKE_FX_TRACER", idle=none),
         Target(f"{MAKE_FX}:CURRENT_DECOMPOSITION_TABLE", until="2.12", idle=empty),
         Target(f"{MAKE_FX}:ORIGINAL_ATEN", until="2.12", idle=none),
@@ -56,7 +56,7 @@ ROWS: dict[str, tuple[Any, ...]] = {
             thread used a TorchDispatchMode; export fails beside a compile; a fake kernel gets the wrong context.
         Cause: the "in a mode" flags, the pre-dispatch mode stack and the fake kernel's context are globals.
         Upstream: Dynamo stopped reading the flags in torch 2.11; the rest remains.
-        Remove: when all three are per thread upstream.""",
+        Remove: when torch keeps those flags, that stack and that context per thread.""",
         Target(f"{MODES}:_is_in_torch_dispatch_mode", idle=false),
         Target(f"{MODES}:_is_in_non_infra_torch_dispatch_mode", idle=false),
         Target(f"{MODES}:_is_in_any_mode_without_ignore_compile_internals", since="2.9", idle=false),
@@ -70,7 +70,7 @@ ROWS: dict[str, tuple[Any, ...]] = {
         Target(f"{FAKE_KERNELS}:get_none", ""),
     ),
     "graph-module-state": (
-        """Keeps the way a compile builds its GraphModules to the compiling thread.
+        """Keeps a compile's special way of building GraphModules from applying to other threads' GraphModules.
 
         Symptom: a GraphModule built while another thread compiles can never be compiled, or comes out lazy.
         Cause: a compile swaps FX's code loader for one that marks the code as skipped, and sets global flags.
@@ -103,7 +103,7 @@ ROWS: dict[str, tuple[Any, ...]] = {
             twice.
         Cause: a compile sets a global to inline everything, and other threads read it before they take the lock.
         Upstream: no report known.
-        Remove: when that flag is per thread upstream.""",
+        Remove: when Dynamo keeps its "inline everything" flag per thread.""",
         Target("torch._dynamo.trace_rules:_force_inline_flag", idle=false),
         Target("torch._dynamo.trace_rules:_force_inline", ""),
     ),
@@ -126,7 +126,7 @@ ROWS: dict[str, tuple[Any, ...]] = {
         Symptom: "_CURRENT_DESERIALIZER is already set", or a bare AssertionError.
         Cause: the running deserializer is a global.
         Upstream: https://github.com/pytorch/pytorch/issues/195099
-        Remove: when that issue's fix is in every supported release.""",
+        Remove: when every supported release has the upstream fix.""",
         Target(f"{SERDE}:_CURRENT_DESERIALIZER", idle=none),
         Target(f"{SERDE}:_reconstruct_fake_tensor", "serialized_tensor_meta, is_parameter"),
     ),
@@ -136,7 +136,7 @@ ROWS: dict[str, tuple[Any, ...]] = {
         Symptom: a model silently exports another graph, or takes its export path in eager code.
         Cause: every export sets one global, and the first to end clears it.
         Upstream: no report known.
-        Remove: when it is per thread upstream.""",
+        Remove: when the exporter keeps that flag per thread.""",
         Target(f"{ONNX}:_is_onnx_exporting", idle=false),
         Target(f"{ONNX}:set_onnx_exporting_flag", "func"),
     ),

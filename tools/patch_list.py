@@ -15,15 +15,28 @@ INTRODUCTION = """# Patches
 `python tools/patch_list.py` writes this page from the modules in `patches/`. Each heading is the name to use in
 `TORCHFIX_FX_DISABLE`, `TORCHFIX_FX_ONLY` and `torchfix-fx check`; the two variables also take a subject. A patch with
 no last release also applies to a torch newer than 2.16, if its fingerprints match. Nearly all need `unseen-by-dynamo`,
-which is not repeated below.
+which is not repeated below. A patch is on unless it says "Default: off".
+
+A **block** is a stretch of work with state of its own, such as a trace or a model's load. Its **helpers** are the
+threads and pool jobs that it starts. A **dispatcher** stands in for a function that torch replaces for a while, and
+gives each thread its own version. [development.md](development.md#how-state-is-kept-apart) says more.
 """
+
+
+def versions(patch):
+    first = patch.since or "2.5"
+    if not patch.until:
+        return f"{first} and later"
+    last = f"2.{int(patch.until.split('.')[1]) - 1}"
+    return first if first == last else f"{first} to {last}"
 
 
 def section(patch):
     summary, facts, *notes = inspect.cleandoc(load(patch).__doc__).split("\n\n")
-    last = f"to 2.{int(patch.until.split('.')[1]) - 1}" if patch.until else "and later"
     lines = [" ".join(fact.split()) for fact in re.split(r"\n(?=\S)", facts)]
-    lines.insert(2, f"Versions: torch {patch.since or '2.5'} {last}.")
+    lines.insert(2, f"Versions: torch {versions(patch)}.")
+    if patch.opt_in:
+        lines.insert(3, "Default: off.")
     if needs := [name for name in (*patch.requires, *patch.completed_by) if name != "unseen-by-dynamo"]:
         lines.append(f"Needs: {', '.join(needs)}.")
     bullets = "\n".join(re.sub(r"^(\w+:)", r"- **\1**", line) for line in lines)

@@ -1,11 +1,12 @@
-"""Keeps what AOTAutograd switches while it traces from reaching other threads, or from sticking.
+"""Keeps two process-wide changes that AOTAutograd makes while it traces from reaching other threads.
 
 Symptom: torch.cuda.set_rng_state does nothing while any thread compiles, so checkpointed dropout gets
     wrong gradients; the process freezes during a compile while two other threads use one parameter with
     gradients on; anomaly detection stays on after a compile overlaps an export.
-Cause: AOTAutograd mocks that function, and turns anomaly detection on, for the whole process.
+Cause: while it traces, AOTAutograd replaces torch.cuda.set_rng_state with a mock, and turns anomaly detection on.
+    Both hold for the whole process.
 Upstream: no report known.
-Remove: when it does neither.
+Remove: when AOTAutograd traces without mocking set_rng_state and without turning anomaly detection on.
 """
 
 import sys

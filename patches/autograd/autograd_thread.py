@@ -1,10 +1,11 @@
-"""Runs a backward pass on the calling thread while that thread has state of its own.
+"""Runs a backward pass on the calling thread, not on autograd's device threads, if it needs that thread's state.
 
 Symptom: on a GPU, one thread's first backward and another's flex_attention compile wait for each other.
-Cause: autograd's device thread needs the compile lock, whose holder is waiting for the device thread.
-    That thread also can't see the values that the other patches keep per thread.
+Cause: on a GPU, autograd runs every backward pass on one thread for each device. That thread may need the compile
+    lock, while the lock's holder is waiting for a backward pass of its own. The device thread also can't see the
+    values that the other patches keep per thread.
 Upstream: no report known.
-Remove: when no patch requires it and the device thread no longer compiles.
+Remove: when no other patch requires it, and autograd's device threads no longer run compiles.
 """
 
 import sys

@@ -2,9 +2,10 @@
 
 Symptom: threads reaching their first backward together each compile it, or fail in the attempt. On a GPU,
     every other thread's backward stops for the length of the compile.
-Cause: the lazy compile tests and sets without a lock, on whichever thread autograd uses.
+Cause: a backward graph is compiled when it is first needed, on whichever thread autograd uses. No lock keeps a
+    second thread from finding it missing too.
 Upstream: no report known.
-Remove: when AOTAutograd locks it.
+Remove: when AOTAutograd compiles a backward graph under a lock.
 """
 
 from contextlib import nullcontext

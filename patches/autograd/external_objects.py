@@ -1,7 +1,8 @@
 """Gives each thread its own table of the modules, streams and events that a compiled call refers to.
 
 Symptom: a compiled call runs another thread's module, or on its stream, and returns wrong values.
-Cause: every call refills one global table, which its graph then reads by index.
+Cause: a graph gets these objects from one global table, by index. Every compiled call refills that table before its
+    graph runs.
 Upstream: no report known.
 Remove: when the table is per thread upstream.
 

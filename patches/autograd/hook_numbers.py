@@ -3,7 +3,7 @@
 Symptom: a hook that was registered on a module or a tensor never runs, or is removed along with another.
 Cause: hooks are stored under numbers from one counter, which is read and increased with no lock.
 Upstream: no report known.
-Remove: when that counter is atomic.
+Remove: when torch takes its hooks' numbers from an atomic counter.
 """
 
 import sys

@@ -3,7 +3,7 @@
 Symptom: a segfault when a profile's results are read, or an error that the profiler isn't running.
 Cause: Kineto has one session for the process, and a second profile cancels the first.
 Upstream: no crash in torch 2.16, though the first session is still cancelled.
-Remove: when torch refuses it, or keeps both.
+Remove: when torch refuses a second profile by itself, or can run two at once.
 
 It is opt-in because a program that never reads the cancelled profile runs on stock torch.
 """

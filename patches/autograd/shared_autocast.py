@@ -3,7 +3,7 @@
 Symptom: after a function with @torch.autocast(...), a float32 thread silently goes on in bfloat16, or the reverse.
 Cause: the precision is per thread, but the value to restore is kept on the one autocast object.
 Upstream: no report known.
-Remove: when autocast keeps that value per thread.
+Remove: when autocast keeps the precision to restore per thread.
 
 Only the decorator is edited. A hook in autocast's own methods would double the cost of every `with` block.
 """

@@ -1,4 +1,4 @@
-"""Makes every torch.compile of the process compile in the background, those inside libraries too. Opt-in.
+"""Makes every torch.compile of the process compile in the background, those inside libraries too.
 
 Symptom: a request with a new shape waits for its compile, in code that can't be changed to `compile_in_background`.
 Cause: Dynamo compiles in the call.

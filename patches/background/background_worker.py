@@ -1,9 +1,9 @@
-"""Lets a call that needs a compile run eagerly, while another thread compiles for it. Opt-in.
+"""Lets a call that needs a compile run eagerly, while another thread compiles for it.
 
 Symptom: a request with a new shape waits for its compile, and so does each request that needs one after it.
 Cause: Dynamo compiles in the call, under one lock.
 Upstream: torch's own asynchronous mode leaves the trace in the call.
-Remove: when torch can compile without a caller.
+Remove: when torch can itself compile on another thread while calls run eagerly.
 
     the caller:  a miss -> snapshot of the arguments -> backlog.py -> runs eagerly
     the job:     takes on the caller's state -> Dynamo's own callback, checked -> Dynamo's own cache

@@ -5,7 +5,8 @@ Cause: from torch 2.12 an assignment is stored in a ContextVar.
 Upstream: https://github.com/pytorch/pytorch/issues/186537
 Remove: when torch shares plain assignments again.
 
-The value is stored as the setting's environment default: torch reads that next, so reads cost no more.
+The main thread's value is stored where torch keeps a default that comes from an environment variable. torch already
+looks there when a thread has no value of its own, so reading a setting costs no more than before.
 temporary_settings.py tells the assignments of a block from those that are meant to last.
 """
 

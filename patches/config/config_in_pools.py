@@ -1,7 +1,8 @@
 """The second half of config-patch: hands a compile's settings on to the pools that Inductor builds kernels in.
 
 Symptom: none on stock torch. Without this, those pools would miss options= and mode=.
-Cause: the pools' threads read settings that config-patch keeps to the compiling thread.
+Cause: the pools' threads read Inductor's settings, and config-patch shows a compile's settings only to the
+    compiling thread.
 Upstream: not a fault of torch.
 Remove: with config-patch.
 

@@ -5,7 +5,7 @@ Symptom: cudaErrorStreamCaptureInvalidated in the capture, or "operation not per
 Cause: by default a capture forbids such calls on every thread. Captures share one stream, and a device-wide
     synchronize ruins any of them.
 Upstream: no report known.
-Remove: when torch's default is "thread_local", and it keeps those calls apart.
+Remove: when torch captures in the mode "thread_local" by default, and makes device-wide calls wait for a capture.
 """
 
 import sys

@@ -3,7 +3,7 @@
 Symptom: "invalid device context" from a kernel library that calls the driver, on a thread's first use of the GPU.
 Cause: every thread starts on device 0, so torch sees nothing to switch, and the driver's context stays unset.
 Upstream: https://github.com/pytorch/pytorch/issues/195256
-Remove: when that issue's fix is in every supported release.
+Remove: when every supported release has the upstream fix.
 
 It makes current the context that the thread's next kernel would. It creates none, and replaces none.
 """

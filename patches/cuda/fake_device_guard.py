@@ -1,4 +1,4 @@
-"""Keeps the stand-in for CUDA, which fake tensors use where there is no GPU, from dying with a thread.
+"""Keeps the dummy CUDA device guard, which fake tensors use where there is no GPU, from dying with a thread.
 
 Symptom: on a machine without a GPU, a segfault in the first compile after the first compiling thread ends.
 Cause: C++ registers, for the whole process, an object that belongs to the thread that first asked for it.

@@ -3,7 +3,7 @@
 Symptom: an error_on_graph_break block on one thread forbids graph breaks on another.
 Cause: that flag, "inside a compiled module" and the CUDA graph override are globals.
 Upstream: no report known.
-Remove: when they are per thread upstream.
+Remove: when Dynamo keeps these three flags per thread.
 
 The user's own error_on_graph_break block reaches its helpers.
 """

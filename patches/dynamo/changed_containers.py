@@ -4,7 +4,7 @@ Symptom: "Guard failed on the same frame it was created", an IndexError, or an I
     "changed size during iteration", from code that runs well eagerly.
 Cause: Dynamo reads a container as it traces, again as it builds the guards, and again as it tests them.
 Upstream: no report known.
-Remove: when a compile starts again by itself.
+Remove: when Dynamo itself repeats a compile whose containers have changed.
 
 If every attempt is disturbed, no guard on that container would last. The call then runs uncompiled, with one warning,
 or raises as on stock torch if it has asked for fullgraph=True. A compile that succeeds is left alone.

@@ -1,10 +1,11 @@
 """Makes threads that need the same compile share it.
 
 Symptom: simultaneous first calls each compile, and use up recompile_limit; later shapes run eagerly.
-Cause: Dynamo looks in its cache before it waits for the compile lock, and not again. A lookup can also
-    miss a valid entry that another thread's hit is moving to the front.
+Cause: Dynamo looks in its cache before it waits for the compile lock, and not again when it gets the lock, by which
+    time another thread may have compiled the same thing. A lookup can also miss a valid entry, because each hit
+    moves its entry to the front of the list that other threads are searching.
 Upstream: https://github.com/pytorch/pytorch/issues/118260
-Remove: when Dynamo looks again under the lock.
+Remove: when Dynamo looks in its cache again once it has the compile lock.
 
 Dynamo's callback can only run compiled code by adding a cache entry. So a waiter adds a twin of the entry
 that it found: the same code and guards, invalidated with it, and not counted against any limit.

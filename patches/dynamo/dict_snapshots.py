@@ -3,7 +3,7 @@
 Symptom: InternalTorchDynamoError, with "dictionary changed size during iteration" or "mutated during iteration".
 Cause: Dynamo loops over the whole live dict in Python, although it guards only on the keys that are used.
 Upstream: fixed in torch 2.16, except for an object's __dict__.
-Remove: when Dynamo copies that too.
+Remove: when Dynamo loops over a copy of every dict, an object's `__dict__` included.
 
 Its loops go over one copy instead. If any key isn't a literal, Dynamo guards on the keys' positions, so a copy
 would not help. changed-containers takes that case.

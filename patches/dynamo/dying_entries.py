@@ -1,8 +1,8 @@
-"""Lets a thread free an object that an old entry guards, while another thread recompiles.
+"""Lets a thread free an object that a cached graph is guarded on, while another thread recompiles.
 
 Symptom: a compiled call fails with a KeyError, whose key is id(None).
-Cause: to explain a recompile, Dynamo reads each entry's guards and then its code. An invalidation in between has set
-    the code to None.
+Cause: to explain a recompile, Dynamo reads each cache entry's guards and then its code. If a guarded object is
+    freed in between, the entry is invalidated, and its code is None.
 Upstream: fixed in torch 2.16.
 Remove: with support for torch 2.15.
 """

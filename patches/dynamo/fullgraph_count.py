@@ -2,7 +2,8 @@
 
 Symptom: "torch.compile with fullgraph=True found no compiled frames" from a warm function; code after a
     graph break silently runs eagerly while any other thread is inside a fullgraph call.
-Cause: for the length of such a call, C++ counts frames and skips nested ones, for the whole process.
+Cause: during such a call, Dynamo's C++ counts the frames that run compiled, and compiles no nested ones. It keeps
+    the count and that rule for the whole process, so they take in other threads' calls.
 Upstream: fixed in torch 2.15.
 Remove: with support for torch 2.14.
 

@@ -1,9 +1,10 @@
 """Registers Inductor's patterns once, however many threads call it directly.
 
 Symptom: "Duplicate pattern" and the like, when threads hand their first graphs to Inductor together.
-Cause: each pass's lazy_init is cached but not locked. Only Dynamo's compile lock keeps threads apart.
+Cause: each pass registers its patterns in a function, lazy_init, whose result is cached but which takes no lock.
+    Under torch.compile, Dynamo's compile lock keeps threads apart. A direct call of Inductor has no such lock.
 Upstream: no report known.
-Remove: when it is locked.
+Remove: when Inductor runs each lazy_init under a lock.
 """
 
 import functools
@@ -16,7 +17,9 @@ from torchfix_fx.isolation import lock_order
 from torchfix_fx.isolation.locks import Lock
 
 MODULE = "torch._inductor.pattern_matcher"
-EFFECTS = ["Puts a lock around the lazy_init function of each of Inductor's passes, as it is defined."]
+EFFECTS = [
+    "Puts a lock around the lazy_init function of each of Inductor's passes. Those locks outlast revert()."
+]
 
 
 def apply(edits: Edits) -> None:

@@ -3,7 +3,7 @@
 Symptom: assertions about layouts or devices in one compile, or in every later one, after two overlapped.
 Cause: those steps set class attributes, such as FlexibleLayout.allow_indexing, and restore them.
 Upstream: no report known.
-Remove: when that state is per thread.
+Remove: when Inductor keeps those attributes per thread.
 
 Both steps are pure Python, so threads gained nothing by overlapping there. Kernels still build in parallel.
 """

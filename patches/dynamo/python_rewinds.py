@@ -1,6 +1,6 @@
 """Lets other patches decide what becomes of Dynamo's rewind of Python's `random` module.
 
-Symptom: none on stock torch.
+Symptom: none by itself. random-streams and background-worker use it.
 Cause: Dynamo saves the state of `random` and restores it, which takes back what other threads have drawn meanwhile.
 Upstream: not a fault of torch.
 Remove: with the last patch that needs it.

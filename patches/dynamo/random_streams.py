@@ -1,4 +1,4 @@
-"""Keeps a compile from rewinding a seeded stream, or Python's random module, under other threads. Opt-in.
+"""Keeps a compile from rewinding a seeded stream, or Python's random module, under other threads.
 
 Symptom: a seeded torch.rand, or random.random, hands out the same numbers twice while another thread compiles.
 Cause: a compile saves the streams and restores them, to hide the numbers that it draws itself.

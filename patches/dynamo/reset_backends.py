@@ -2,10 +2,10 @@
 
 Symptom: "dictionary changed size during iteration" or "Cannot clear callbacks" from torch.compiler.reset(); before
     torch 2.10, a KeyError from a backward pass.
-Cause: the reset walks the table of backends, which torch.compile() adds to without a lock. It also takes it that no
-    compile is under way, and that of a backward graph runs outside the compile lock.
+Cause: the reset walks the table of backends, to which torch.compile() adds without a lock. The reset also assumes
+    that the compile lock excludes every compile, but a backward graph is compiled without that lock.
 Upstream: no report known.
-Remove: when it walks a copy, and asserts only for its own thread.
+Remove: when the reset walks a copy of that table, and allows for other threads' backward compiles.
 """
 
 import sys

@@ -8,8 +8,9 @@ Remove: with support for torch 2.15.
 If another thread is inside a call, the entries are invalidated, as torch does when a guarded object dies, and
 not freed. The next reset that meets no such thread frees what is left of them.
 
-Recording who is inside would slow every warm call, so this reads stacks, and keeps old guards by the clock. It may,
-since the releases that get it have all been read and won't change. A doubt only ever keeps an entry longer.
+Recording which threads are inside a call would slow every warm call. So this patch reads their stacks instead, and
+keeps invalidated guards alive for a fixed time. Such inference is allowed here because the fault is fixed upstream:
+the releases that get this patch have all been read, and won't change. When in doubt, it keeps an entry longer.
 """
 
 import sys

@@ -1,6 +1,6 @@
-"""Notices each thread's first compiled call, so that the patches that alter torch's logic can stay dormant.
+"""Notices when a second thread makes a compiled call. Until then, patches that alter torch's logic do nothing.
 
-Symptom: none on stock torch.
+Symptom: none on stock torch. Without this, those patches would also act in a program with one thread.
 Cause: nothing in torch records which threads use it.
 Upstream: not a fault of torch.
 Remove: with the last patch that needs it.

@@ -1,6 +1,6 @@
 """The first half of unseeded-streams: notes whether the program seeds torch's streams, or reads their state.
 
-Symptom: none on stock torch.
+Symptom: none on stock torch. Without this, unseeded-streams couldn't tell which streams it must leave alone.
 Cause: a generator doesn't tell whether the program has seeded it.
 Upstream: not a fault of torch.
 Remove: with unseeded-streams.
@@ -15,7 +15,7 @@ import torch
 from torchfix_fx.editing import AroundHook, Edits, Target
 from torchfix_fx.isolation import blocks
 
-EFFECTS = ["Queues one call for when CUDA starts, which reads the seeds of its generators."]
+EFFECTS = ["Queues one call for when CUDA starts, which reads its generators' seeds. It outlasts revert()."]
 # The key of a block in which such calls aren't the program's.
 COMPILERS_OWN = "the compiler has saved the streams"
 # With any of these, a program can repeat a stream without changing its seed.

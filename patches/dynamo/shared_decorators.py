@@ -3,7 +3,7 @@
 Symptom: after such a function, graph breaks stay forbidden on a thread that allowed them, or the reverse.
 Cause: the value to restore is kept on the decorator, which all callers share.
 Upstream: no report known.
-Remove: when these decorators keep that value per thread.
+Remove: when these decorators keep the value to restore per thread.
 """
 
 import sys

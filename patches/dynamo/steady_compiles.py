@@ -1,4 +1,4 @@
-"""Throws a compile away, and compiles again, if another thread changed the model meanwhile. Opt-in.
+"""Throws a compile away, and compiles again, if another thread changed the model meanwhile.
 
 Symptom: after `model.eval()` or any other change during another thread's compile, calls give wrong values for good.
 Cause: the graph is traced from the old state, and its guards are built from the new.

@@ -3,7 +3,7 @@
 Symptom: math.pow(2, 3) is the int 8, and max of two tensors is a new tensor, while any thread exports.
 Cause: non-strict export assigns to the builtins and math modules.
 Upstream: no report known.
-Remove: when export stops doing so.
+Remove: when export no longer assigns to builtins and math.
 """
 
 import builtins

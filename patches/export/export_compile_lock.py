@@ -3,7 +3,7 @@
 Symptom: a strict export fails beside a compile, or makes the compile fail.
 Cause: strict export runs Dynamo, which is not thread-safe, without its lock.
 Upstream: no report known.
-Remove: when torch takes the lock there.
+Remove: when strict export takes Dynamo's compile lock.
 
 Nobody can give up on torch's own lock, and code that an export runs may wait for a thread that compiles. So this uses a
 lock of the package's, which compiles and resets share before they take torch's.

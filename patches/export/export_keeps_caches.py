@@ -3,9 +3,10 @@
 Symptom: every compiled function recompiles, or fails in mid-call, when any thread exports with strict=True.
 Cause: strict export begins with torch._dynamo.reset(), though it uses none of Dynamo's caches.
 Upstream: no report known.
-Remove: when it no longer does.
+Remove: when strict export no longer resets Dynamo.
 
-Once a second thread is at work the compiled code stays. All that a reset would give another chance gets one.
+Once a second thread has made a compiled call, the compiled code stays. The reset's other effects are kept: recompile
+limits start afresh, and functions that Dynamo had given up on are tried again.
 """
 
 import sys

@@ -3,7 +3,7 @@
 Symptom: an AssertionError about _EXPORT_MODULE_HIERARCHY; mkldnn or cudnn left off for good.
 Cause: export keeps its progress in globals, and overlapping exports restore each other's switches.
 Upstream: no report known.
-Remove: when export keeps that state per call.
+Remove: when export keeps its progress per call, and no longer sets process-wide switches.
 """
 
 import sys

@@ -3,7 +3,7 @@
 Symptom: a bare AssertionError or a wrong opset in one export; is_in_onnx_export() true in other threads' code.
 Cause: the exporter keeps its state in one object and in C++.
 Upstream: no report known.
-Remove: with that exporter.
+Remove: when torch drops the TorchScript-based exporter.
 """
 
 import sys

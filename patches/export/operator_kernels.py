@@ -1,9 +1,9 @@
-"""Shows the kernels that run_decompositions swaps in to its own thread only.
+"""Shows the operator kernels that export's run_decompositions swaps in to its own thread only.
 
 Symptom: a trace, export or compile beside run_decompositions fails, or gets that call's decompositions.
 Cause: it replaces the Python kernels and fake rules of composite operators for the whole process.
 Upstream: no report known.
-Remove: when it passes its table to the tracer instead.
+Remove: when run_decompositions passes its table to the tracer, and leaves the operators alone.
 """
 
 import inspect

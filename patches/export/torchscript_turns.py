@@ -3,7 +3,7 @@
 Symptom: "Can't redefine method", a class that "already exists", or a crash.
 Cause: every scripted module is compiled into one C++ compilation unit, which has no lock.
 Upstream: no report known.
-Remove: with TorchScript.
+Remove: when torch drops TorchScript.
 
 Scripting and tracing run the user's code throughout, so they hold the lock across it. A load reads its file first.
 """

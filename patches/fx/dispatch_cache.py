@@ -4,7 +4,7 @@ Symptom: an AssertionError such as "already in dispatch cache"; "Set changed siz
 Cause: the Python dispatcher looks in an operator's cache, and later asserts that it is still empty. Export
     walks the set of operators with a cache, which other traces add to.
 Upstream: no report known.
-Remove: when the assertion goes, and export walks a copy.
+Remove: when the dispatcher no longer asserts that the cache is empty, and export walks a copy of the set.
 """
 
 import sys

@@ -3,7 +3,7 @@
 Symptom: a graph has _param_constant5 where it has _param_constant3 without the other thread.
 Cause: all tracers share one counter, a class attribute.
 Upstream: no report known.
-Remove: when each tracer has its own.
+Remove: when each tracer has a counter of its own.
 """
 
 import sys

@@ -4,7 +4,7 @@ Symptom: nodes carry another thread's stack traces or annotations; on torch 2.16
     other threads recompile.
 Cause: fx.traceback keeps the current metadata in globals.
 Upstream: no report known.
-Remove: when they are per thread upstream.
+Remove: when fx.traceback keeps the current metadata per thread.
 
 The user's own annotate and preserve_node_meta blocks reach their helpers. Those of a compile or an export don't.
 """

@@ -3,7 +3,7 @@
 Symptom: two objects for one operator, so that a table of decompositions or rules misses it for good.
 Cause: torch.ops builds each namespace, operator and overload at first use, and stores it without a lock.
 Upstream: no report known.
-Remove: when that is locked.
+Remove: when torch.ops stores what it builds under a lock.
 """
 
 import sys

@@ -3,7 +3,7 @@
 Symptom: weights are left on the meta device when models load at once, and so are those of every later layer.
 Cause: the block replaces nn.Module.register_parameter for the whole process.
 Upstream: no report known.
-Remove: when it no longer does.
+Remove: when the block leaves nn.Module.register_parameter alone.
 """
 
 import sys

@@ -4,7 +4,8 @@ Guarantees: a block puts back the default that it found, and the last to end put
     is nested in another sets the other's claim aside until it ends. So does a helper's, once its parent has ended
     or stopped to wait for it. So neither can hang the other.
 Not handled: a parent that stops for some other reason, and then goes on, sees its helper's dtype, as on stock torch.
-Locks: DEFAULT_DTYPE across the building of a model. Giving up on it would corrupt a model, so it insists.
+Locks: DEFAULT_DTYPE across the building of a model. Giving up on it would corrupt a model, so its waiters
+    keep waiting for a holder that is stuck.
 """
 
 from __future__ import annotations

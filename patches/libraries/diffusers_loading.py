@@ -3,7 +3,7 @@
 Symptom: a model gets another load's dtype; layers built meanwhile are not initialised.
 Cause: a load replaces the functions of torch.nn.init, and sets the default dtype, for the whole process.
 Upstream: no report known.
-Remove: when it does neither.
+Remove: when a load leaves torch.nn.init and the default dtype alone.
 """
 
 import sys

@@ -3,7 +3,7 @@
 Symptom: images are made with another call's guidance scale or timesteps; "index ... is out of bounds" in a scheduler.
 Cause: a call keeps its options on the pipeline, and its position in the scheduler.
 Upstream: no report known.
-Remove: when a call keeps both to itself.
+Remove: when a call keeps its options and its scheduler's state to itself.
 
 A call that is alone uses the pipeline's own scheduler, as on stock diffusers. One that finds it in use gets a copy. If
 the program has put a function on the scheduler, such as a wrapper of `step`, that would lead back to the original, so

@@ -3,7 +3,7 @@
 Symptom: a _DeadlockError, a KeyError, or an ImportError about a partially initialized module.
 Cause: the modules of each library import each other, as Dynamo's do.
 Upstream: no report known.
-Remove: when they no longer form cycles.
+Remove: when the modules of these libraries no longer import each other in cycles.
 
 It adds these libraries to the packages that import-order runs on one thread at a time.
 """

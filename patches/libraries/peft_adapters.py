@@ -3,7 +3,7 @@
 Symptom: a request gets another request's adapter, or none; adapters stay off after two blocks have crossed.
 Cause: adapter_names puts hooks on the model's layers for the length of a call. disable_adapter() sets a flag on each.
 Upstream: no report known.
-Remove: when peft passes both down with the call.
+Remove: when peft passes the choice of adapter down with each call, and doesn't store it on the layers.
 
 disable_adapter() then leaves `requires_grad` alone, since another thread may be training the adapter. For prompt
 learning and adaption prompts it replaces methods and modules, and stays as it is.

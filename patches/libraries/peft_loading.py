@@ -3,7 +3,7 @@
 Symptom: a layer that another thread builds while an adapter loads has its weights on the meta device.
 Cause: the block replaces nn.Module.register_parameter for the whole process.
 Upstream: no report known.
-Remove: when it no longer does.
+Remove: when the block leaves nn.Module.register_parameter alone.
 """
 
 import sys

@@ -3,7 +3,7 @@
 Symptom: threads each build their own singleton, or use one whose compiled function is still None.
 Cause: WrappedFlexAttention tests and sets its state without a lock.
 Upstream: no report known.
-Remove: when transformers locks it.
+Remove: when transformers builds WrappedFlexAttention under a lock.
 """
 
 import sys

@@ -5,7 +5,7 @@ Symptom: untied weights, garbage logits or the wrong dtype when loads overlap, a
 Cause: a load replaces tie_weights, torch.linspace, nn.Module.register_parameter and the functions of
     torch.nn.init, and sets the default dtype and ALLOW_ALL_KERNELS, for the whole process.
 Upstream: no report known.
-Remove: when it does none of that.
+Remove: when a load no longer replaces functions or changes settings for the whole process.
 
 It knows the layouts of transformers 4, from 4.52, and of transformers 5.
 """

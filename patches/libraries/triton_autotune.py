@@ -3,7 +3,7 @@
 Symptom: "'NoneType' object is not a mapping", or a kernel tuned and restored with another thread's tensors.
 Cause: the autotuner keeps the arguments of the running call on itself.
 Upstream: no report known.
-Remove: when it passes them along instead.
+Remove: when the autotuner passes a call's arguments along, and doesn't store them.
 """
 
 import sys

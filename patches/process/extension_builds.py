@@ -1,11 +1,13 @@
 """Lets threads ask cpp_extension.load or load_inline for the same new extension at the same time.
 
 Symptom: "cannot open shared object file".
-Cause: a load records the extension as built before it takes the build folder's lock, and another believes that.
+Cause: a load records the extension as built before it takes the build folder's lock. A second load finds that
+    record, skips the build, and opens a library that doesn't exist yet.
 Upstream: no report known.
-Remove: when torch records it under that lock.
+Remove: when torch records an extension as built only under the build folder's lock.
 
-Until one of them has ended, overlapping loads all take the extension for new. Whichever gets torch's lock builds it.
+With this patch, overlapping loads all treat the extension as not yet built, until one of them has ended. The one that
+gets the folder's lock builds it, and torch makes the others wait.
 """
 
 import sys

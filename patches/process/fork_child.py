@@ -4,7 +4,7 @@ Symptom: the child hangs in its first compile.
 Cause: it inherits the compile lock, the locks of modules being imported and, before Python 3.12, those
     of cached properties, but not their holder.
 Upstream: no report known.
-Remove: when torch resets the lock after a fork.
+Remove: when torch frees its compile lock in a forked child.
 """
 
 import functools

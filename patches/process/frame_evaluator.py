@@ -1,8 +1,8 @@
 """Without the GIL, keeps Dynamo's frame evaluator installed while threads' compiled calls overlap.
 
 Symptom: on free-threaded Python, a warm call now and then runs eagerly, and two threads make fewer calls than one.
-Cause: C code counts the threads that need the evaluator, with no lock, and removes it at zero. Python stops
-    every thread each time that it is installed or removed.
+Cause: Dynamo's C code counts the threads that need its frame evaluator, with no lock, and removes the evaluator
+    when the count is zero. Python also stops every thread each time that an evaluator is installed or removed.
 Upstream: no report known.
 Remove: when the count is atomic, and a call no longer removes the evaluator.
 

@@ -4,15 +4,17 @@ Symptom: an ImportError or AttributeError about a partially initialized module, 
 Cause: those packages import each other. Python locks each module by itself, and breaks the resulting
     deadlock by handing one thread a half-run module.
 Upstream: no report known.
-Remove: when the packages no longer form a cycle.
+Remove: when those packages no longer import each other in cycles.
 
-One thread at a time runs the modules of those packages, so they run in the order that one thread gives. A
-waiter may hold the lock of the very module that the other needs next. Then it runs that module for the other,
-which stands still meanwhile and lends it the module locks that it holds. So this wait is never part of a cycle.
-Python locks a submodule before it turns to the parent, so a thread that waits for the parent lends that lock too.
-Python 3.15 locks the parents first, and keeps them locked once they have run, so that a thread which needs only
-a parent seems to need the submodule. For those packages it is made to lock as Python 3.14 does. On earlier Pythons,
-no function of importlib is replaced.
+Only one thread at a time runs the modules of those packages, so they run in the same order as in a program with one
+thread. That wait could itself deadlock, since the waiter may already hold Python's lock for the very module that the
+running thread needs next. In that case the waiter runs that module on the other's behalf. The other stands still
+meanwhile, and lends the waiter the module locks that it holds.
+
+Python locks a submodule before it imports the parent, so a thread that waits for the parent lends that lock too.
+Python 3.15 locks the parents first, and keeps them locked after they have run. A thread that needs only a parent
+would then seem to need the submodule, so for these packages importlib is made to lock as in Python 3.14. On earlier
+Pythons, no function of importlib is replaced.
 
 Locks: IMPORTS, from the start of a thread's first such module to its end, and the mutex for the loans.
 """

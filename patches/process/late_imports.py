@@ -6,7 +6,8 @@ Cause: a compile imports concurrent.futures.process, which asks to be told when 
 Upstream: no report known.
 Remove: when Inductor imports that module only to start a pool.
 
-During those imports the function is called at once, which leaves the module as if it had been imported in time.
+During those imports, this patch calls the module's exit function at once in place of registering it. That leaves the
+module as it would be if it had been imported before the main thread returned.
 """
 
 import threading

@@ -3,9 +3,10 @@
 Symptom: a sparse tensor with an index out of range is accepted inside the block, and checks stay on after it.
 Cause: each block saves and restores one C++ global.
 Upstream: no report known.
-Remove: when that switch is per thread.
+Remove: when torch keeps the switch for these checks per thread.
 
-A block that ends before a later one leaves the checks on if they are, and hands that one the value to restore.
+When a block ends while a later one is still open, it doesn't turn the checks off. It hands the value that it had saved
+to that later block, which restores it in the end.
 """
 
 from typing import Any

@@ -3,7 +3,7 @@
 Symptom: other threads crawl during a compile, though nothing blocks them.
 Cause: each torch call releases the GIL, and then waits a whole switch interval to get it back.
 Upstream: Python's own behaviour.
-Remove: with the GIL.
+Remove: when no supported Python has a GIL.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Lets a block of work draw from random generators of its own. Opt-in: the first `random_stream()` turns it on.
+"""Lets a block of work draw from random generators of its own. The first `random_stream()` turns it on.
 
 Symptom: a seeded request or trial can't be reproduced, and checkpointed dropout gets wrong gradients, when other
     threads draw.

@@ -1,4 +1,4 @@
-"""Gives each thread a random stream of its own. Opt-in.
+"""Gives each thread a random stream of its own.
 
 Symptom: threads that train with checkpointed dropout get wrong gradients, and a trial that seeds itself can't be
     reproduced.

@@ -1,4 +1,4 @@
-"""Tells a new thread, and each job of a ThreadPoolExecutor, which blocks it was started or submitted in.
+"""Passes the state of an open trace, export or load on to the threads and pool jobs that it starts: its helpers.
 
 Symptom: none on stock torch. Without this, a thread that a trace or a load starts would miss its state.
 Cause: Python doesn't record who started a thread, or who submitted a job.

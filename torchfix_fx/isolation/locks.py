@@ -2,8 +2,9 @@
 
 Guarantees: waiters get the lock in the order in which they came. Claims with the same `share` hold it together.
     A hold is reentrant, can end on any thread, and lets one helper of its block in at a time.
-    Waiters sleep. Only the first looks at the holder. One that is stuck may be waiting for any of them, so those
-    who can share with it go out of turn. If none can, one warning is logged, and all go on as on stock torch.
+    Waiters sleep, and only the first of them checks that the holder makes progress. A holder that is stuck may be
+    waiting for one of the waiters, so those that can share the lock with it are let in out of turn. If there are
+    none, one warning is logged, and all waiters go on without the lock, as they would on stock torch.
 Assumes: `may_pass` is quick, waits for nothing, and gives the same answer on any thread.
 Locks: the mutex guards the queue. lock_order.py has the order.
 """

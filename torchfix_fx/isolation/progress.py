@@ -1,4 +1,4 @@
-"""Judges whether a thread that others wait for is getting on. One that isn't may be waiting for them.
+"""Judges whether a thread that others wait for is making progress. One that isn't may be waiting for them.
 
 This reads stacks and clocks, and so it only decides when a wait gives up, and what a message says.
 """
