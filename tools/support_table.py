@@ -67,13 +67,15 @@ def write_docs(reports):
         f"{INTRODUCTION}\n## Totals\n\n{totals}\n\n## Scenarios\n\n{cells}\n"
     )
 
-    fixed, limits, failing = (
-        [report["summary"][key] for report in reports] for key in ("fixed", "known limit", "failing")
-    )
+    limits, failing = ([report["summary"][key] for report in reports] for key in ("known limit", "failing"))
+    fixed = [
+        sum(each["verdict"] == "fixed" and not each["opt_in"] for each in report["scenarios"])
+        for report in reports
+    ]
     headline = (
         f"On each release from torch {RELEASES[0]} to {RELEASES[-1]}, {min(fixed)} to {max(fixed)} CPU scenarios "
-        f"that fail on stock torch pass with the package, {min(limits)} to {max(limits)} are known limits, "
-        f"and {max(failing)} fail."
+        f"that fail on stock torch pass with the package's default settings, {min(limits)} to {max(limits)} are "
+        f"known limits, and {max(failing)} fail."
     )
     readme = ROOT / "README.md"
     readme.write_text(re.sub(r"(?<=<!-- headline -->\n).*", headline, readme.read_text()))
