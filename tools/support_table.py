@@ -73,9 +73,9 @@ def write_docs(reports):
         for report in reports
     ]
     headline = (
-        f"On each release from torch {RELEASES[0]} to {RELEASES[-1]}, {min(fixed)} to {max(fixed)} CPU scenarios "
-        f"that fail on stock torch pass with the package's default settings, {min(limits)} to {max(limits)} are "
-        f"known limits, and {max(failing)} fail."
+        f"Depending on the torch release, the default settings cure {min(fixed)} to {max(fixed)} of the package's "
+        f"test scenarios for the CPU. Another {min(limits)} to {max(limits)} are documented limits, and "
+        f"{max(failing)} fail unexpectedly."
     )
     readme = ROOT / "README.md"
     readme.write_text(re.sub(r"(?<=<!-- headline -->\n).*", headline, readme.read_text()))

@@ -1,11 +1,15 @@
-"""Compiles each backward graph once, without holding up other threads' backward passes.
+"""Compiles each backward graph once, without holding up backward passes through other graphs.
 
 Symptom: threads reaching their first backward together each compile it, or fail in the attempt. On a GPU,
     every other thread's backward stops for the length of the compile.
-Cause: a backward graph is compiled when it is first needed, on whichever thread autograd uses. No lock keeps a
-    second thread from finding it missing too.
+Cause: a backward graph is compiled when it is first needed, and no lock keeps a second thread from finding it
+    missing too. On a GPU the compile runs on autograd's one thread for that device, which every backward pass
+    needs.
 Upstream: no report known.
-Remove: when AOTAutograd compiles a backward graph under a lock.
+Remove: when AOTAutograd compiles a backward graph under a lock, and not on autograd's device thread.
+
+Until a graph's backward is compiled, threads that need it take turns under a lock of that graph's. A backward pass that
+will compile runs on the calling thread, through autograd-thread, and so leaves the device thread free.
 """
 
 from contextlib import nullcontext
@@ -28,9 +32,11 @@ class _Forward(ThreadLocal):
 _forward = _Forward()
 
 
-def _will_compile() -> bool:
+def _next_backward_compiles() -> bool:
+    """It is asked once for each backward pass, and clears the flag."""
     pending, _forward.has_uncompiled_backward = _forward.has_uncompiled_backward, False
-    # A worker's first backward may hold up a thread that only runs eager code, and so is never counted.
+    # A thread that only runs eager code can be held up too, but `more_than_one` doesn't know of it. So a caller
+    # other than the main thread counts as a sign of other threads.
     return pending and (compiling_threads.more_than_one or not threads.on_main_thread())
 
 
@@ -47,7 +53,7 @@ def _compile_once(function: CompiledFunction) -> None:
         return stock_forward(ctx, *args)
 
     def take_turns() -> AroundHook:
-        # Inductor's backward compile takes the compile lock, so its holder must not wait for one.
+        # Inductor's backward compile takes the compile lock, so a thread that has that lock mustn't wait here.
         with nullcontext() if compiling_threads.is_compiling_here() else lock.hold(may_pass=is_compiled):
             yield
         if is_compiled() and function.backward is backward:  # Warm calls need neither wrapper.
@@ -62,7 +68,7 @@ def _compile_once(function: CompiledFunction) -> None:
 
 def apply(edits: Edits) -> None:
     compiled_functions.on_compiled_function(edits, _compile_once)
-    edits.register(threads.needs_own_backward, _will_compile)
+    edits.register(threads.needs_own_backward, _next_backward_compiles)
 
 
 TARGETS, ONLY_LINES_WITH = compiled_functions.TARGETS, compiled_functions.ONLY_LINES_WITH

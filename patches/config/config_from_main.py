@@ -1,4 +1,4 @@
-"""Lets a setting assigned on the main thread reach every thread that has not made its own.
+"""Lets a setting assigned on the main thread reach every thread that has not assigned it itself.
 
 Symptom: recompile_limit = 64 at start-up has no effect on worker threads, whose ninth shape runs eagerly.
 Cause: from torch 2.12 an assignment is stored in a ContextVar.
@@ -7,7 +7,9 @@ Remove: when torch shares plain assignments again.
 
 The main thread's value is stored where torch keeps a default that comes from an environment variable. torch already
 looks there when a thread has no value of its own, so reading a setting costs no more than before.
-temporary_settings.py tells the assignments of a block from those that are meant to last.
+
+What config.patch sets is not passed on; temporary_settings.py keeps such temporary assignments apart. A program's own
+assignment is always passed on, even if the program later assigns the old value back.
 """
 
 import sys
@@ -24,7 +26,7 @@ from torchfix_fx.patches.config.temporary_settings import UNSET, Temporary, is_t
 
 MODULE = "torch.utils._config_module"
 EFFECTS = [
-    "Stores what the main thread assigns to a setting, and each list, set and dict, as that setting's default."
+    "Stores the main thread's value of a setting as its default. All threads share a default list, set or dict."
 ]
 
 
@@ -59,7 +61,9 @@ class _Shared:
 
 def _after_assigning(self: Any, name: str) -> AroundHook:
     entry = self._config.get(name)
-    if entry is not None and entry.alias is None:  # An alias comes back here with its target.
+    if (
+        entry is not None and entry.alias is None
+    ):  # Assigning an alias assigns its target, which comes here too.
         before = entry.user_override.get()
         yield
         temporary_settings.after_write(entry, before)

@@ -7,10 +7,13 @@ Cause: Dynamo looks in its cache before it waits for the compile lock, and not a
 Upstream: https://github.com/pytorch/pytorch/issues/118260
 Remove: when Dynamo looks in its cache again once it has the compile lock.
 
-Dynamo's callback can only run compiled code by adding a cache entry. So a waiter adds a twin of the entry
-that it found: the same code and guards, invalidated with it, and not counted against any limit.
+Once a second thread has used compiled code, a call that has missed looks in the cache again, both before and after it
+waits for the lock. Dynamo's callback has no way to say "use that entry": whatever it returns becomes a new one. So the
+call returns a twin of the entry that it found. A twin has the same code and guards, is invalidated with the original,
+and doesn't count against any limit.
 
-C++ lists a new entry only after the compile lock is released. So a waiter also looks at each thread's latest compile.
+C++ inserts a new entry only after the compile lock has been released, so the call also looks at each thread's latest
+compile. Nothing is shared under guard collectives, or for a backend that can't be weakly referenced.
 """
 
 from __future__ import annotations
@@ -42,7 +45,7 @@ from torchfix_fx.patches.dynamo.shapes import Frame, GuardManager
 
 DYNAMO = "torch._dynamo.convert_frame"
 ORIGIN = "_torchfix_fx_origin"
-EFFECTS = ["Notes on the guards of each compiled frame what it was compiled for."]
+EFFECTS = ["Stores the backend of each compile in an attribute of its guards."]
 
 
 class _Request:
@@ -54,7 +57,7 @@ class _Request:
 
 
 class _Origin:
-    """What an entry was compiled for. torch keeps dead guards for a while, so this keeps nothing of the user's."""
+    """What an entry was compiled for. The references are weak, since torch keeps invalidated guards for a while."""
 
     def __init__(self, request: _Request, result: Any) -> None:
         self.region, self.frame_state, self.thread = request.region, request.frame_state, thread_id()
@@ -75,7 +78,8 @@ class _Current(ThreadLocal):
 
 
 _current = _Current()
-_latest = weakref.WeakValueDictionary[int, GuardManager]()  # By thread. Used under the compile lock.
+# The guards of each thread's latest compile. Used under the compile lock.
+_latest = weakref.WeakValueDictionary[int, GuardManager]()
 
 
 def region() -> int | None:
@@ -85,7 +89,7 @@ def region() -> int | None:
 
 
 def entries_for(callback: object, frame: Frame) -> list[Entry]:
-    """Those that were compiled for this code, backend and region."""
+    """The cache entries that were compiled for this code, backend and region."""
     request = _Request(callback, frame, {})
     origins = [(entry, getattr(entry.manager, ORIGIN, None)) for entry in entries_of(frame.f_code)]
     return [entry for entry, origin in origins if origin and origin.serves(request)]
@@ -131,11 +135,11 @@ def _reuse(request: _Request, frame: Frame, entries: list[Entry]) -> Return | No
 
 
 def look_again(callback: object, frame: Frame, frame_state: dict[str, object]) -> Return | None:
-    """For another callback of Dynamo's: its result, if C++ has missed an entry that fits this call."""
+    """For warm-stances, whose callbacks never compile: a twin, if C++ has missed an entry that fits this call."""
     return _reuse(_Request(callback, frame, frame_state), frame, entries_of(frame.f_code))
 
 
-def _perhaps_unlisted(request: _Request) -> list[Entry]:
+def _perhaps_not_yet_cached(request: _Request) -> list[Entry]:
     origins = [(getattr(manager, ORIGIN, None), manager) for manager in list(_latest.values())]
     return [
         Entry(code, manager)
@@ -156,7 +160,7 @@ def _look_before_compiling(edits: Edits) -> None:
     @edits.surround(dynamo.CatchErrorsWrapper.__call__)
     def before_the_lock(self: object, frame: Frame, frame_state: dict[str, object]) -> AroundHook:
         request, outer = _Request(self, frame, frame_state), _current.request
-        # Looking here as well keeps a warm call from waiting for anyone's compile.
+        # A warm call that C++ has wrongly missed ends here, and so doesn't wait for anyone's compile.
         if compiling_threads.more_than_one and (reused := _reuse(request, frame, entries_of(request.code))):
             return reused
         try:
@@ -172,9 +176,10 @@ def _look_before_compiling(edits: Edits) -> None:
         if request is None or request.code is not frame.f_code:
             return None
         if compiling_threads.more_than_one:
-            entries = _perhaps_unlisted(request) + entries_of(request.code)
+            entries = _perhaps_not_yet_cached(request) + entries_of(request.code)
             if reused := _reuse(request, frame, entries):
                 return reused
+        # A reset has spared this code's entries, and left it to us to forget its dynamic sizes.
         if revived.pop(id(request.code), None):
             request.frame_state.clear()
         result = yield

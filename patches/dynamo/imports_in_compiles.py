@@ -2,15 +2,17 @@
 
 Symptom: both threads hang for good.
 Cause: Dynamo runs the import statements that it traces, so it waits for a module's lock while it holds the compile
-    lock. The thread that is running that module wants the compile lock, as for a warm-up.
+    lock. Another thread is importing that module, whose top level needs the compile lock, say to warm a model up.
 Upstream: no report known.
 Remove: when Dynamo doesn't import under its lock.
 
 A compile that is about to wait for another thread's import is abandoned. Its thread makes that import without the
-compile lock, and starts again. That can't be done for an import inside a backend, or inside a module that the compile
-is running. There the importer gives way instead: its call runs uncompiled, with one warning.
+compile lock, and starts the compile again. That can't be done if the import is made by a backend, or by the top level
+of a module that the compile is itself importing. Then the other thread gives way: the compiled call in its module's
+top level runs uncompiled, with one warning.
 
-Locks: torch's compile lock, at the place where torch takes it.
+Not handled: a reset in that module's top level, which can't give way.
+Locks: only torch's compile lock, and only where torch takes it too.
 """
 
 import functools
@@ -33,7 +35,7 @@ POLL_SECONDS = 0.05  # How often an importer that waits for the compile lock loo
 
 
 class _WouldWait(BaseException):
-    """Takes a compile out of Dynamo, past its handlers for errors."""
+    """Abandons a compile. Dynamo's own handlers would catch an Exception."""
 
     def __init__(self, modules: set[str], do_import: Callable[[], object]) -> None:
         self.modules, self.do_import = modules, do_import
@@ -59,7 +61,7 @@ def _import(names: Callable[[], list[str]], do_import: Callable[[], object]) -> 
         raise _WouldWait(needed, do_import)
     outer = this_thread.can_start_again
     try:
-        this_thread.can_start_again = False  # A module that has begun to run can't be run again.
+        this_thread.can_start_again = False  # Starting again in mid-import would repeat its effects.
         return for_the_program(do_import)
     finally:
         this_thread.can_start_again = outer
@@ -72,7 +74,7 @@ def _with_parents(name: str) -> list[str]:
 
 
 def _import_module(name: str) -> object:
-    """Dynamo does this to name the globals of a function that it has met, so a half-run module will do."""
+    """Dynamo needs only the module object, so a compile in the background takes even one that is half imported."""
     if this_thread.in_place_of_waiting and name in sys.modules:
         return sys.modules[name]
     return _import(lambda: _with_parents(name), lambda: importlib.import_module(name))
@@ -101,7 +103,8 @@ def _import_outside_the_lock(edits: Edits) -> None:
     convert = sys.modules[CONVERT]
     translator = convert.InstructionTranslatorBase
     edits.redirect(translator.IMPORT_NAME, {"__import__": _import_statement})
-    importer = getattr(convert, "_import_module", translator.import_source)  # The first, from torch 2.7.
+    # From torch 2.7, import_source leaves the import to _import_module.
+    importer = getattr(convert, "_import_module", translator.import_source)
     edits.redirect(importer, {"importlib.import_module": _import_module})
 
     @edits.surround(sys.modules[DYNAMO].CatchErrorsWrapper.__call__)

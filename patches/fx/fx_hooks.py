@@ -1,10 +1,15 @@
-"""Shows a trace's hooks on nn.Module, math and fx.wrap functions to that trace alone.
+"""Confines what an FX trace replaces (nn.Module's methods, math and fx.wrap functions) to that trace.
 
 Symptom: "module is not installed as a submodule" or a Proxy result in eager code; foreign or missing
     nodes in a graph; "CURRENT_PATCHER is None"; hooks that outlive overlapping traces.
 Cause: FX's patcher replaces those attributes for the whole process, and is itself kept in a global.
 Upstream: no report known.
-Remove: when FX dispatches its hooks per thread.
+Remove: when FX keeps its hooks per thread.
+
+FX's patcher is made per thread. Each hook that it would assign is kept with its trace, and a dispatcher takes the
+function's place: a plain Python function that calls the hook for the tracing thread, and the original for any other.
+The threads that a trace starts share some of its hooks; traces.py says which. FX tells functions apart by identity, so
+wherever it compares or records one, it is given the function behind the dispatcher.
 """
 
 import sys
@@ -23,7 +28,7 @@ MODULE = "torch.fx._symbolic_trace"
 RECORDS = ("_PatchedFnSetItem", "_PatchedFnDel", "_PatchedFnSetAttr")
 EFFECTS = [
     "During a trace, puts dispatchers in place of nn.Module's __call__ and __getattr__, and of wrapped functions.",
-    "During a trace, changes the class of the math module, which then answers each thread for itself.",
+    "During a trace, changes the class of the math module, so that each thread gets its own functions from it.",
 ]
 
 
@@ -100,7 +105,7 @@ def _look_through_dispatchers(edits: Edits, fx: Any) -> None:
     """FX finds the functions to wrap by their ids, and has to put the real ones in its graphs."""
     stock_check, stock_create = fx._autowrap_check, fx._create_wrapped_func
     stock_patch_wrapped = fx._patch_wrapped_functions
-    # Reusing math's recorders, which have no state, pays for the overrides' bookkeeping.
+    # FX's wrappers of math have no state. Reusing them saves about the time that this patch adds.
     recorders: dict[int, object] = dict.fromkeys(map(id, filter(callable, dispatchers.MATH.values())))
 
     @edits.surround(fx.Tracer.__init__)
@@ -125,7 +130,7 @@ def _look_through_dispatchers(edits: Edits, fx: Any) -> None:
     ) -> None:
         if patcher.visit_once(real_namespace(frame_dict)):
             view = View(frame_dict)
-            patcher.visited.discard(id(view))  # A dead namespace may have had this address.
+            patcher.visited.discard(id(view))  # A dict that has been freed may have had this id.
             stock_check(patcher, view, function_ids, **options)
             patcher.visited.discard(id(view))
 
@@ -134,7 +139,9 @@ def _look_through_dispatchers(edits: Edits, fx: Any) -> None:
 
     @edits.replace(fx, "_patch_wrapped_functions")
     def patch_wrapped_functions(patcher: Any, **options: Any) -> None:
-        with overrides_lock:  # It tests for a name and then reads it; another trace may remove it between.
+        with (
+            overrides_lock
+        ):  # torch's function tests for a name and then reads it; another trace may remove it between.
             stock_patch_wrapped(patcher, **options)
 
 

@@ -21,9 +21,8 @@ from torchfix_fx.editing.declaration import Matters
 from torchfix_fx.isolation import forks
 from torchfix_fx.native import ThreadLocal
 
-MOST_USES = (
-    1000  # A patch that has mattered is counted for so many more uses. Warm calls then stop paying for it.
-)
+# A patch that has mattered is counted for so many more uses. Warm calls then stop paying for it.
+MOST_USES = 1000
 
 
 class Hold:
