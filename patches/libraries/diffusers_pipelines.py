@@ -9,22 +9,27 @@ A call that is alone uses the pipeline's own scheduler, as on stock diffusers. O
 the program has put a function on the scheduler, such as a wrapper of `step`, that would lead back to the original, so
 those calls take turns.
 
-Outside a call, a pipeline shows the last value that any call stored. Setting `_interrupt` there stops every call.
+An attribute that a call has stored becomes a property of the pipeline's class, which gives each call its own value.
+Outside a call, it gives the last value that any call stored. What is assigned there, such as `_interrupt`, reaches
+every call that is running, unless it is a scheduler.
 """
 
 import copy
+import inspect
 import sys
 import weakref
 from contextlib import ExitStack
+from functools import partial
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 
 from torchfix_fx.editing import AroundHook, Edits, Target
 from torchfix_fx.isolation import blocks, lock_order
-from torchfix_fx.isolation.blocks import Block
 from torchfix_fx.isolation.locks import Lock
 from torchfix_fx.native import mutex
+from torchfix_fx.patches.libraries.module_values import HOLDER, ModuleValues, holding, reach_helpers
 from torchfix_fx.patches.libraries.subclasses import around_methods
 
 MODULE = "diffusers.pipelines.pipeline_utils"
@@ -33,17 +38,22 @@ STEPPERS = {
     "diffusers.schedulers.scheduling_utils": "SchedulerMixin",
     "diffusers.guiders.guider_utils": "BaseGuidance",
 }
-EFFECTS = ["Wraps `__call__` of each pipeline class that is defined later."]
+EFFECTS = [
+    "Wraps `__call__` of each pipeline class that is defined later.",
+    "Gives a pipeline's class a property for each scheduler, and for each attribute that a call stores.",
+]
 ONLY_LINES_WITH = {"DiffusionPipeline.__setattr__": ("__setattr__",)}
 
+_NO_DEFAULT = object()
 # By the id of the scheduler. An entry lasts only as long as the calls that use it.
 _locks = weakref.WeakValueDictionary[int, Lock]()
 
 
-class _Call(Block):
-    def __init__(self, pipeline: object, attributes: dict[str, object]) -> None:
-        super().__init__({_key(pipeline): True})
-        self.attributes = attributes
+class _Call(ModuleValues):
+    def __init__(self, pipeline: object) -> None:
+        super().__init__()
+        self.values[_key(pipeline)] = True
+        self.attributes = self.give(pipeline, HOLDER, None)  # That entry only keeps it from being empty.
 
 
 def _key(pipeline: object) -> object:
@@ -55,31 +65,53 @@ def steppers_of(pipeline: object) -> dict[str, Any]:
     return {name: value for name, value in vars(pipeline).copy().items() if isinstance(value, kinds)}
 
 
-def _in_a_block(pipeline: Any, options: dict[str, Any]) -> AroundHook:
-    outer, shared = blocks.find(_key(pipeline)), steppers_of(pipeline)
-    if outer is not None and outer.home is blocks.this_thread.own:
-        # A subclass is calling its parent's `__call__`.
+def _in_a_block(edits: Edits, pipeline: Any) -> AroundHook:
+    if blocks.own(_key(pipeline)):  # A subclass is calling its parent's `__call__`.
         return None
+    shared = steppers_of(pipeline)
     with ExitStack() as stack:
-        call = stack.enter_context(_Call(pipeline, {}))
+        wrapped = [name for name, stepper in shared.items() if _has_a_wrapper(stepper)]
+        for name in wrapped:
+            stack.enter_context(_lock_of(shared[name]).hold())
+        call = stack.enter_context(_Call(pipeline))
         for name, stepper in shared.items():
-            if any(map(callable, vars(stepper).copy().values())):
-                stack.enter_context(_lock_of(stepper).hold())
-            elif not _claim(stepper, call):
-                call.attributes[name] = _copy_of(stepper, pipeline)
-            call.attributes.setdefault(name, stepper)
+            use = (_in_a_block, id(stepper))
+            if outer := blocks.own(use):  # One pipeline is calling another.
+                call.values[use] = outer.values[use]
+            elif (state := _claim(stepper, call)) is None or name in wrapped:
+                call.values[use] = stepper
+            else:
+                call.values[use] = _copy_of(stepper, state, pipeline)
+            _make_per_call(edits, type(pipeline), name)
+            call.attributes[name] = call.values[use]
         yield
     return None
 
 
-def _claim(stepper: object, call: _Call) -> bool:
-    """It lasts until the call ends."""
+def _has_a_wrapper(stepper: object) -> bool:
+    """Other callable objects, such as a noise sampler, are the scheduler's own state."""
+    return any(
+        isinstance(value, (FunctionType, MethodType, partial))
+        or (callable(value) and hasattr(type(stepper), name))
+        for name, value in vars(stepper).copy().items()
+    )
+
+
+def _claim(stepper: object, call: _Call) -> dict[str, Any] | None:
+    """Gives None if the call now has the stepper. If another has, gives its state from before that one began.
+
+    Its present state can't be copied, since the other call is changing it.
+    """
     key = (_claim, id(stepper))
     with mutex:
-        is_free = not any(key in each.values for each in blocks.of_all_threads())
-        if is_free:
-            call.values[key] = True
-        return is_free
+        for each in blocks.of_all_threads():
+            if (state := each.values.get(key)) is not None:
+                return state
+        call.values[key] = {
+            name: value.copy() if type(value) in (list, dict) else value
+            for name, value in vars(stepper).copy().items()
+        }
+        return None
 
 
 def _lock_of(stepper: object) -> Lock:
@@ -87,37 +119,64 @@ def _lock_of(stepper: object) -> Lock:
         return _locks.setdefault(id(stepper), Lock(lock_order.SCHEDULER, insists=True))
 
 
-def _copy_of(stepper: object, pipeline: object) -> object:
+def _copy_of(stepper: object, state: dict[str, Any], pipeline: object) -> object:
     # It may refer to the pipeline or to a model, and those stay shared. A copy of a generator would repeat its numbers.
-    state, own = vars(stepper).copy(), copy.copy(stepper)
+    own = copy.copy(stepper)
     generators = [each for each in state.values() if isinstance(each, torch.Generator)]
     kept = {id(each): each for each in (pipeline, *vars(pipeline).copy().values(), *generators)}
-    vars(own).update(copy.deepcopy(state, kept | {id(stepper): own}))
+    own.__dict__ = copy.deepcopy(state, kept | {id(stepper): own})
     return own
+
+
+def _make_per_call(edits: Edits, kind: type, name: str) -> None:
+    """With a property, since Dynamo can trace that, and can't trace a `__getattribute__`."""
+
+    def read(pipeline: Any) -> object:
+        own, shared = holding(pipeline, name), pipeline._torchfix_fx_dict
+        if own and name in own[0]:  # The call of a helper's parent can end at any time.
+            return own[0][name]
+        if name in shared:
+            return shared[name]
+        if default is _NO_DEFAULT:
+            raise AttributeError(name)
+        return default.__get__(pipeline, kind) if hasattr(default, "__get__") else default
+
+    def write(pipeline: Any, value: object) -> None:
+        pipeline._torchfix_fx_dict[name] = value
+
+    def delete(pipeline: Any) -> None:
+        for values in (*holding(pipeline, name), vars(pipeline)):
+            values.pop(name, None)
+
+    with mutex:
+        default: Any = inspect.getattr_static(kind, name, _NO_DEFAULT)
+        # What a property's setter stores is seen under its own name.
+        if not inspect.isdatadescriptor(default):
+            edits.set(kind, name, property(read, write, delete))
 
 
 def apply(edits: Edits) -> None:
     base = sys.modules[MODULE].DiffusionPipeline
-    stock_read = base.__getattribute__
-
-    def read(pipeline: object, name: str) -> object:
-        value, call = stock_read(pipeline, name), blocks.find(_key(pipeline))
-        return value if call is None else call.attributes.get(name, value)
 
     @edits.surround(base.__setattr__)
     def write(self: object, name: str, value: object) -> AroundHook:
         yield
         key = _key(self)
-        # What a property's setter has stored comes here under its own name.
-        if (call := blocks.find(key)) is not None and name in vars(self):
+        if name not in vars(self):
+            return None
+        if (call := blocks.find(key)) is not None:
+            _make_per_call(edits, type(self), name)
             call.attributes[name] = value
-        elif name == "_interrupt":
+        elif name not in steppers_of(self):
             for each in blocks.of_all_threads():
                 if isinstance(each, _Call) and key in each.values:
                     each.attributes[name] = value
 
-    edits.set(base, "__getattribute__", read)
-    around_methods(edits, base, ["__call__"], _in_a_block)
+    reach_helpers(edits)
+    edits.set(base, HOLDER, None)
+    # Older releases of Dynamo take a lookup in `__dict__` for one of the attribute, which would never end.
+    edits.set(base, "_torchfix_fx_dict", property(vars))
+    around_methods(edits, base, ["__call__"], lambda pipeline, _: _in_a_block(edits, pipeline))
 
 
 TARGETS = [Target(f"{MODULE}:DiffusionPipeline.__setattr__", "self, name, value")]

@@ -24,7 +24,7 @@ def row(name: str) -> SimpleNamespace:
         owner, attribute, _ = wrapt.resolve_path(sys.modules[module], path)
         _lock_calls(edits, owner, attribute)
 
-    return SimpleNamespace(TARGETS=[Target(getter)], apply=apply)
+    return SimpleNamespace(__doc__=__doc__, TARGETS=[Target(getter)], apply=apply)
 
 
 def _lock_calls(edits: Edits, owner: object, name: str) -> None:

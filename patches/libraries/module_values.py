@@ -35,13 +35,14 @@ class ModuleValues(Block):
         self.given: list[tuple[_Holder, Values]] = []
         self.own_lists: list[list[Values]] = []
 
-    def give(self, module: object, name: str, value: object) -> None:
+    def give(self, module: object, name: str, value: object) -> Values:
         with mutex:
             holder = vars(module)[HOLDER] = vars(module).get(HOLDER) or _Holder()
         values = {name: value}
         self.given.append((holder, values))
         self.own_lists.append(holder.seen)
         holder.seen.insert(0, values)
+        return values
 
     def end(self) -> None:
         for _, values in self.given:
@@ -58,7 +59,7 @@ def holding(module: object, name: str) -> list[Values]:
 
 
 def _given_by(some: tuple[Block, ...]) -> list[tuple[_Holder, Values]]:
-    return [each for block in some if type(block) is ModuleValues for each in block.given]
+    return [each for block in some if isinstance(block, ModuleValues) for each in block.given]
 
 
 @context

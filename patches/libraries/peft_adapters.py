@@ -100,8 +100,9 @@ def can_confine(model: Any) -> bool:
     return not any(each.is_prompt_learning or each.is_adaption_prompt for each in model.peft_config.values())
 
 
-def _only_set_the_flag(self: object, enabled: bool) -> AroundHook:
-    if holding(self, LAYER_FLAG):
+def _only_set_the_flag(self: Any, enabled: bool) -> AroundHook:
+    # A tuner that extends this method may freeze more weights, and count on it to thaw them again.
+    if holding(self, LAYER_FLAG) and self.enable_adapters.__module__ in (LAYERS, WRAPPERS):
         setattr(self, LAYER_FLAG, not enabled)
         return Return(None)
     yield

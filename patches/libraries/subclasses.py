@@ -3,6 +3,7 @@
 Guarantees: it reaches the subclasses that are defined later, and those that have no source, which `surround` can't.
 Locks: none. Two threads that define classes at once can wrap a shared mixin twice, so hooks have to be reentrant.
 Not handled: a method that is assigned to a class after its definition, and doesn't call the one that it replaces.
+    A generator or a coroutine, whose call returns before its body runs.
 """
 
 import functools
@@ -13,6 +14,7 @@ from typing import Any
 
 from torchfix_fx.editing import AroundHook, Contained, Edits, Hook
 from torchfix_fx.editing.edits import WRAPPED
+from torchfix_fx.isolation.frames import SUSPENDS
 
 
 def around_methods(
@@ -49,7 +51,8 @@ def around_methods(
             if owner not in seen:
                 seen.add(owner)
                 for name in names:
-                    if type(method := vars(owner).get(name)) is FunctionType:
+                    method = vars(owner).get(name)
+                    if type(method) is FunctionType and not method.__code__.co_flags & SUSPENDS:
                         put(owner, name, wrap(method))
         subclasses: list[type] = kind.__subclasses__()
         for subclass in subclasses:

@@ -19,6 +19,7 @@ from torchfix_fx.check.harness import (
     expect_close,
     expect_error,
     library,
+    needs,
     scenario,
 )
 from torchfix_fx.check.symptoms import WRONG_VALUES
@@ -197,3 +198,54 @@ def pipeline_calls_cross() -> None:
     with beside(partial(pipeline, 3, 1.0)) as finish:
         pipeline._interrupt = True
         expect(finish() is None, "the call can't be stopped from outside")
+
+
+@scenario("diffusers-pipelines", symptom=f"{WRONG_VALUES}|out of bounds")
+def scheduler_gains_a_noise_sampler_during_a_call() -> None:
+    def first_call(pause: Pause) -> Any:
+        def add_a_sampler() -> None:
+            pipeline.scheduler.noise_sampler = torch.nn.Identity()
+            pause()
+
+        return pipeline(3, 1.0, add_a_sampler)
+
+    pipeline = small_pipeline()
+    alone = [pipeline(3, 1.0), pipeline(5, 7.5)]
+    with beside(first_call) as finish:
+        expect_close(pipeline(5, 7.5, lambda: expect_close(finish(), alone[0])), alone[1])
+
+
+@scenario("diffusers-pipelines")
+def pipeline_calls_another_with_the_same_scheduler() -> None:
+    def call_the_inner_one() -> None:
+        inner(4, 1.0, lambda: seen.append(inner.scheduler))
+        outer._interrupt = True
+
+    outer, inner = small_pipeline(), small_pipeline()
+    inner.scheduler, seen = outer.scheduler, list[Any]()
+    outer(2, 1.0, call_the_inner_one)
+    expect(seen == [outer.scheduler], "the inner call got a copy")
+
+
+@scenario("diffusers-pipelines")
+def compiled_code_reads_a_pipeline() -> None:
+    def expect_its_own(scale: float) -> None:
+        expect_close(compiled(ROWS), ROWS * scale)
+
+    pipeline, backend = small_pipeline(), Backend()
+    compiled = torch.compile(lambda x: x * pipeline._guidance_scale, backend=backend, fullgraph=True)
+    for scale in (2.0, 3.0):
+        pipeline(2, scale, partial(expect_its_own, scale))
+    expect_its_own(3.0)
+    expect(len(backend.runs) == 3, "it ran uncompiled")
+
+
+@scenario("peft-adapters")
+def tuner_that_freezes_more_weights_goes_on_training() -> None:
+    peft = library("peft")
+    needs(hasattr(peft, "UniLoraConfig"), "UniLoRA")
+    model = peft.get_peft_model(Layers(), peft.UniLoraConfig(target_modules=["first"]))
+    trained = [each for each in model.parameters() if each.requires_grad]
+    with model.disable_adapter():
+        model(ROWS)
+    expect(all(each.requires_grad for each in trained), "the adapter stays frozen")
