@@ -28,8 +28,18 @@ def _forget_orphaned_imports() -> None:
     for name, reference in list(module_locks.items()):
         if getattr(reference(), "owner", None) not in (None, thread_id()):
             del module_locks[name]
-            if not hook.is_imported(name):
+            if hook.is_imported(name):
+                _finish_importing(name)
+            else:
                 sys.modules.pop(name, None)
+
+
+def _finish_importing(name: str) -> None:
+    """The module has run, but importlib had yet to mark it as done, and to make it an attribute of its parent."""
+    module, (parent, _, attribute) = sys.modules[name], name.rpartition(".")
+    getattr(getattr(module, "__spec__", None), "__dict__", {}).pop("_initializing", None)
+    if parent in sys.modules:
+        vars(sys.modules[parent]).setdefault(attribute, module)
 
 
 def _free_cached_properties() -> None:

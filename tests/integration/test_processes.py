@@ -100,3 +100,24 @@ def test_a_finding_gets_out_whatever_the_program_does_first(mishap, script, comm
     variables = {"TMPDIR": str(tmp_path / "temporary")} if "rmtree" in mishap else {}
     report = json.loads(command("run", "--json", "-", script(code), **variables).stdout)
     assert report["counts"]["trace"] == 2 and not report["failed_patches"]
+
+
+def test_a_child_can_use_a_module_that_was_being_patched_at_the_fork(python):
+    python("""
+    import os, torch, torch._dynamo
+    from torchfix_fx import hook
+    from torchfix_fx.check.harness import beside
+
+    def import_as_a_compile_does(pause):
+        stock = hook._tell_engine
+        hook._tell_engine = lambda: (stock(), pause())
+        hook.watch(["wsgiref.validate"])
+        with torch._dynamo.convert_frame.compile_lock:
+            import wsgiref.validate
+
+    with beside(import_as_a_compile_does):
+        if os.fork() == 0:
+            import wsgiref.validate
+            os._exit(not hasattr(wsgiref, "validate"))
+        assert os.wait()[1] == 0
+    """)

@@ -21,7 +21,7 @@ EFFECTS = [
     "Gives importlib's ModuleSpec a descriptor for `_initializing`, to hear when a module has been imported.",
     "Keeps one finder on sys.meta_path, which finds nothing. Once a program looks up torch by itself, it gives "
     "importlib's file loaders a descriptor for `exec_module`, to hear when the program runs torch by hand.",
-    "Registers one os.register_at_fork handler, which frees the package's own locks in a child.",
+    "Registers fork handlers, which wait for a patch that is being applied, and free the package's locks in a child.",
     "Registers one atexit handler, whose gc callback frees those that a stopped daemon thread held.",
     "Before Python 3.12, raises the garbage collector's threshold while it parses a function or reads threads' stacks.",
     "Marks its own code, and the code that it recompiles, as not to be compiled by Dynamo.",

@@ -53,7 +53,7 @@ _PLAIN: dict[str, Any] = {
     MUTEX: mutex,
     COLLECTOR: collector.lock,
 }
-forks.after_fork.append(lambda: forks.free_if_orphaned(engine_lock))
+forks.hold_across_forks(engine_lock)
 # Nothing is checked unless something listens here.
 on_violation: list[Callable[[str], object]] = []
 
