@@ -37,6 +37,11 @@ def test_subjects_leave_opt_in_patches_out(wanted):
     }
 
 
+def test_a_subject_turns_its_opt_in_patches_off(wanted):
+    assert "thread-streams" not in wanted(ENABLE="thread-streams", DISABLE="streams")
+    assert "peft-adapters" not in wanted(ENABLE="shared-models", DISABLE="libraries")
+
+
 def test_a_group_turns_its_opt_in_patches_on_together(wanted):
     members = set(GROUPS["shared-models"])
     assert wanted(ENABLE="Shared_Models") - wanted() == members | {"checked-compiles"}

@@ -30,13 +30,12 @@ def select(patches: dict[str, Patch], version: str, asked_for: Iterable[str] = (
     """Each patch's first state. The program has `asked_for` some by calling a feature that needs them."""
     if environment.switched_off():
         return dict.fromkeys(patches, State(DISABLED, "TORCHFIX_FX_DISABLE turns everything off"))
-    meanings = _meanings(patches)
-    disabled = settings.patch_names("TORCHFIX_FX_DISABLE", meanings)
+    disabled = settings.patch_names("TORCHFIX_FX_DISABLE", _meanings(patches, with_opt_ins=True))
     enabled = settings.patch_names(
         "TORCHFIX_FX_ENABLE", {"untested": [], **catalogue.GROUPS, **{name: [name] for name in patches}}
     )
     enabled.update(asked_for)
-    only = settings.patch_names("TORCHFIX_FX_ONLY", meanings)
+    only = settings.patch_names("TORCHFIX_FX_ONLY", _meanings(patches, with_opt_ins=False))
     guards = {name for name in patches if name.startswith("guard:")}  # The user has asked for each by name.
     is_trimmed = only or settings.has("TORCHFIX_FX_ONLY", "none")
     allowed = with_needs(only | enabled | guards, patches) if is_trimmed else patches.keys()
@@ -95,10 +94,10 @@ def with_needs(names: Iterable[str], patches: dict[str, Patch]) -> set[str]:
     return found
 
 
-def _meanings(patches: dict[str, Patch]) -> dict[str, list[str]]:
-    """What each name stands for. A subject leaves out its opt-in patches, which have to be named."""
+def _meanings(patches: dict[str, Patch], with_opt_ins: bool) -> dict[str, list[str]]:
+    """What each name stands for. A subject can turn its opt-in patches off, but not on."""
     meanings = {name: list(members) for name, members in {"core": catalogue.CORE, **catalogue.GROUPS}.items()}
     for patch in patches.values():
-        if not patch.opt_in:
+        if with_opt_ins or not patch.opt_in:
             meanings.setdefault(patch.subject, []).append(patch.name)
     return meanings | {name: [name] for name in patches}

@@ -47,7 +47,9 @@ KINDS = {
     "recompile-limit": Kind(
         FALLBACK, "Raise recompile_limit on the main thread, or compile with dynamic=True."
     ),
-    "wait": Kind(WAIT, "Warm up each shape before you serve it."),
+    "wait": Kind(
+        WAIT, "If it is for a compile, warm up each shape first. docs/limits.md lists the other waits."
+    ),
     "compiled-inline": Kind(
         WAIT, "Warm it up before you serve it, or see docs/background.md for that reason."
     ),
