@@ -60,8 +60,14 @@ FINGERPRINTS: dict[str, list[str]] = {
         "torch._dynamo.convert_frame:CatchErrorsWrapper.__call__ 6ca9fbe2432b",
         "torch._dynamo.convert_frame:CatchErrorsWrapper.__init__ ecb4ba0303d7",
         "torch._dynamo.convert_frame:ConvertFrameAssert.__call__ 3e8a77284208",
+        "torch._dynamo.guards:CheckFunctionManager.invalidate f3a55b12f3db",
+        "torch._dynamo.variables.builder:safe_has_grad 8c003b40b6af",
+        "torch._dynamo.variables.ctx_manager:CatchWarningsCtxManagerVariable.enter c70a0117c929",
+        "torch._dynamo.variables.ctx_manager:SDPAKernelVariable.enter fccb26060519",
+        "torch._dynamo.variables.functions:invoke_and_store_as_constant c7c8c235c7bc",
         "torch._dynamo:reset 6160890814c9",
-        "torch._dynamo:reset_code_caches ee32958927e8"
+        "torch._dynamo:reset_code_caches ee32958927e8",
+        "torch._subclasses.meta_utils:safe_grad 0ab3e306e1f4"
     ],
     "background-backward": [
         "torch._functorch._aot_autograd.runtime_wrappers:RuntimeWrapper.post_compile 2459a606ac93"

@@ -15,7 +15,6 @@ Assumes: C++ keeps the callback's answer until the frame has ended. So the answe
 
 from __future__ import annotations
 
-import atexit
 import sys
 import weakref
 from collections.abc import Callable
@@ -25,12 +24,11 @@ from typing import Any, NamedTuple
 import torch
 
 from torchfix_fx import events
-from torchfix_fx.editing import AroundHook, Edits, Return, Target, faults
-from torchfix_fx.editing.edits import SET
-from torchfix_fx.isolation import compiling_threads, forks, frames
+from torchfix_fx.editing import AroundHook, Edits, Return, Target
+from torchfix_fx.isolation import compiling_threads, frames
 from torchfix_fx.log import warn_once
 from torchfix_fx.native import ThreadLocal
-from torchfix_fx.patches.background import caller_state, job
+from torchfix_fx.patches.background import caller_state, interruptions, job, trace_effects
 from torchfix_fx.patches.background.backlog import Backlog, Pending
 from torchfix_fx.patches.background.job import Changed, Job, NeedsCaller, Skipped
 from torchfix_fx.patches.dynamo import (
@@ -47,6 +45,7 @@ CONVERT = "torch._dynamo.convert_frame"
 EFFECTS = [
     "Starts a thread for each compile in the background, and at exit stops the one that is running.",
     "Lowers Python's switch interval to 0.02 ms during such a compile.",
+    "Makes a fork wait for the compile that is running in the background.",
 ]
 ATTEMPTS = 3  # After so many spoilt compiles in a row, the function's next is made in the call.
 # An attribute of Dynamo's callback: True for the background, and False for a use of Dynamo that can't be skipped.
@@ -129,6 +128,7 @@ def _on_a_miss(self: Any, frame: Any, frame_state: dict[str, object]) -> AroundH
     if frame.f_globals.get("__name__") in _NEVER_EAGER:
         return None
     if answer := _answer_that_needs_no_compile(self, frame):
+        python_rewinds.skip_the_next()
         return Return(answer)
     function = _function_of(self, frame)
     setbacks = _setbacks.get(function, _Setbacks())
@@ -144,8 +144,7 @@ def _on_a_miss(self: Any, frame: Any, frame_state: dict[str, object]) -> AroundH
         if not is_put_off:
             _ask_for_a_compile(self, frame, frame_state, function, answer)
         answer.callback, this_thread.eager_call = self, weakref.ref(answer)
-    if python_rewinds.are_made_by_cpp():
-        python_rewinds.this_thread.in_place_of_the_next = faults.nothing
+    python_rewinds.skip_the_next()
     return Return(answer)
 
 
@@ -255,10 +254,9 @@ def apply(edits: Edits) -> None:
     edits.surround(callback.__call__, part="compile_lock")(_on_a_miss)
     edits.surround(dynamo.reset_code_caches)(_forget_on_reset)
     edits.surround(dynamo.reset)(_forget_on_reset)
+    trace_effects.apply(edits)
+    interruptions.apply(edits, backlog)
     edits.register(checked_compiles.wanted, _check_for_this_thread, first=True)
-    edits.register(forks.after_fork, backlog.forget_all)
-    atexit.register(backlog.close)
-    edits.note("", SET, backlog.cancel_all)
 
 
 TARGETS = [
@@ -270,4 +268,6 @@ TARGETS = [
     Target("torch._dynamo:reset_code_caches", ""),
     Target("torch._dynamo.types:ConvertFrameReturn"),
     Target("torch._functorch.config:donated_buffer"),
+    *trace_effects.TARGETS,
+    *interruptions.TARGETS,
 ]

@@ -118,6 +118,13 @@ class Backlog:
         for each in self.pending.copy():
             each.cancel()
 
+    def cancel_for(self, code: object) -> list[Job]:
+        with mutex:
+            jobs = [job for each in self.pending if (job := each.job) and job.code is code]
+        for job in jobs:
+            job.is_cancelled = True
+        return jobs
+
     def close(self) -> None:
         """At exit. A thread that is still inside torch's C++ when Python ends aborts the process."""
         self.is_closed = True

@@ -1,7 +1,7 @@
 """One compile in the background: what the call was, how it is compiled, and how the result gets into Dynamo's cache.
 
 Guarantees: none of the program's functions is called. Dynamo's callback gets a description of the frame, not a frame.
-Locks: Dynamo's, from the start of the compile until its result is in the cache, so no reset comes between.
+Locks: Dynamo's, from the start of the compile until its result is in the cache, so no reset() comes between.
 """
 
 from __future__ import annotations
@@ -64,12 +64,13 @@ class Job(Check):
         self.context = contextvars.copy_context()
         self.missed = compile_once.entries_for(callback, frame)
         self.is_cancelled = False
+        self.retired: list[object] = []  # The guards that a reset has invalidated meanwhile.
         self.copied: set[int] = set()
-        self.switches = _switches_of_the_process()
 
     def run(self) -> None:
         """On a thread of its own. Raises Changed, NeedsCaller, Cancelled or the compile's error."""
         this_thread.job, python_rewinds.this_thread.never_rewinds = self, True
+        python_rewinds.intercept()
         # A module that warms its model up may be waiting for this very compile.
         imports_in_compiles.this_thread.in_place_of_waiting = _refuse_to_wait
         compiling_threads.enter()
@@ -92,6 +93,7 @@ class Job(Check):
             # A hook that was there only for the call is gone by now, and the graph mustn't serve calls that have it.
             stack.enter_context(torch._dynamo.config.patch(skip_nnmodule_hook_guards=False))
             self._check_the_call()
+            self.switches = _switches_of_the_process()
             self.frame.f_locals = self.snapshot.restore() | self._free_variables()
             self.copied = set(map(id, self.snapshot.copies.values()))
             if self._is_compiled_by_now():
@@ -126,15 +128,20 @@ class Job(Check):
             raise Changed("the state that the call was made in")
         return bool(serving)
 
-    def meet(self, value: Any) -> None:
+    def meet(self, name: str, value: Any) -> None:
         if self.is_cancelled:
             raise Cancelled
         if id(value) in self.snapshot.copies:  # Dynamo would take it and its copy for two objects.
             raise NeedsCaller("it changes an argument that it also reaches in another way")
         if id(value) in self.switches:
             raise NeedsCaller(f"tracing its {value.__name__} would switch the whole process")
-        if issubclass(type(value), ThreadLocal):
+        # The package's own are complete on every thread, and the guards test the caller's values.
+        if issubclass(type(value), ThreadLocal) and not type(value).__module__.startswith("torchfix_fx."):
             raise NeedsCaller("it reads a threading.local")
+        if name.endswith(".grad") and (value is None or issubclass(type(value), torch.Tensor)):
+            raise NeedsCaller("it reads a gradient, which the program may free meanwhile")
+        if _is_allowed_in_graph_by_the_program(value):
+            raise NeedsCaller(f"tracing it would call {value.__name__}, which is marked allow_in_graph")
         if issubclass(type(value), torch.optim.Optimizer):
             raise NeedsCaller("compiling an optimizer's step changes the optimizer")
 
@@ -150,11 +157,16 @@ class Job(Check):
         self._is_compiled_by_now()
 
 
+def _is_allowed_in_graph_by_the_program(value: Any) -> bool:
+    """Its body runs in the compile, and could read the wrong thread's state. torch marks its own, and einops'."""
+    is_allowed = type(value) is FunctionType and torch._dynamo.trace_rules.is_callable_allowed(value)
+    return is_allowed and str(value.__module__).partition(".")[0] not in ("torch", "einops")
+
+
 def _switches_of_the_process() -> set[int]:
     """The ids of the functions that Dynamo really calls as it traces them, which would switch the eager calls too."""
     switches = {
         "torch": ["use_deterministic_algorithms"],
-        "torch.nn.attention": ["sdpa_kernel", "_sdpa_kernel_variadic"],
         "torch.backends.cuda": ["sdp_kernel", *(f"enable_{kind}_sdp" for kind in ATTENTION_KERNELS)],
         "torch.autograd.forward_ad": ["dual_level", "enter_dual_level"],
         "torch._functorch.eager_transforms": ["jvp_increment_nesting"],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -75,3 +75,13 @@ def revive(code: CodeType) -> None:
     if hasattr(c_api, "set_code_exec_strategy"):  # From torch 2.7.
         default = c_api._FrameAction.DEFAULT
         c_api.set_code_exec_strategy(code, c_api._FrameExecStrategy(default, default))
+
+
+def retire(code: CodeType) -> list[GuardManager]:
+    """A reset of this code that frees no entry. Returns their guards, which another thread may be evaluating."""
+    managers = [entry.manager for entry in entries_of(code)]
+    for manager in managers:
+        holder = SimpleNamespace(guard_manager=manager)
+        sys.modules["torch._dynamo.guards"].CheckFunctionManager.invalidate(holder, "Dynamo's cache")
+    revive(code)
+    return managers

@@ -26,9 +26,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
+
 from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, for_the_program
 from torchfix_fx.native import ThreadLocal
-from torchfix_fx.patches.dynamo.outlines import WithKeys, outline
+from torchfix_fx.patches.dynamo.outlines import Number, WithKeys, outline
 
 CONVERT, GUARDS = "torch._dynamo.convert_frame", "torch._dynamo.guards"
 BUILDER, GRAPH = "torch._dynamo.variables.builder", "torch._dynamo.output_graph"
@@ -44,7 +46,7 @@ class Check:
         """Gives the result to use in place of the spoilt one, or raises."""
         raise NotImplementedError
 
-    def meet(self, value: object) -> None:
+    def meet(self, name: str, value: object) -> None:
         pass
 
     def guard_identity_of(self, value: object) -> None:
@@ -77,12 +79,17 @@ class _Trace:
         # Others may add to a dict of which the trace reads one item. That matters only if its keys are guarded.
         self.with_other_keys: set[str] = set()
         self.with_guarded_keys: set[str] = set()
+        # A number may move if it is an input of the graph: its guards come from the trace, not from its value.
+        self.moved: set[str] = set()
+        self.inputs: set[str] = set()
 
     def note(self, name: str, seen: object) -> None:
         if (first := self.outlines.setdefault(name, seen)) == seen:
             return
         if type(first) is WithKeys and type(seen) is WithKeys and first.holder == seen.holder:
             self.with_other_keys.add(name)
+        elif type(first) is Number and type(seen) is Number and first.kind is seen.kind:
+            self.moved.add(name)
         else:
             self.changed.append(name)
 
@@ -98,7 +105,10 @@ class _Trace:
     def first_change(self) -> str | None:
         for name in self.guarded:
             self.look_again(name)
-        return next(iter(self.changed or self.with_other_keys & self.with_guarded_keys), None)
+        return next(iter(self.changes() or self.with_other_keys & self.with_guarded_keys), None)
+
+    def changes(self) -> list[str]:
+        return [*self.changed, *self.moved - self.inputs]
 
 
 class _ThisThread(ThreadLocal):
@@ -133,7 +143,7 @@ def _around_a_compile(every_argument: dict[str, Any]) -> AroundHook:
         what = trace.first_change() or (rehearsal and _failing_guard(rehearsal, scope["L"]))
     except (Failed, Exception) as failure:
         is_an_error = isinstance(getattr(failure, "error", failure), Exception)
-        if not (what := is_an_error and trace.first_change()):
+        if not (what := is_an_error and (trace.first_change() or min(trace.moved, default=None))):
             raise
     finally:
         _this_thread.trace = None
@@ -164,10 +174,13 @@ def _name_of(what: Any) -> str:
 
 def _on_read(self: Any, value: object) -> AroundHook:
     if trace := _this_thread.trace:
-        trace.check.meet(value)
-        if name := _name_of(self.source):
+        name = _name_of(self.source)
+        trace.check.meet(name, value)
+        if name:
             trace.note(name, outline(value))
-    yield from ()
+            if type(value) in (int, float):
+                is_input = isinstance((yield), torch._dynamo.variables.SymNodeVariable)
+                (trace.inputs.add if is_input else trace.inputs.discard)(name)
 
 
 def _on_asking_for_a_guard(guard: Any) -> AroundHook:
@@ -193,7 +206,7 @@ def _on_guarding_an_identity(obj: object) -> AroundHook:
 
 
 def _spare_the_backend(gm: Any) -> AroundHook:
-    if (trace := _this_thread.trace) and (trace.is_rehearsal or trace.changed):
+    if (trace := _this_thread.trace) and (trace.is_rehearsal or trace.changes()):
         return Return(gm.forward)
     yield from ()
     return None

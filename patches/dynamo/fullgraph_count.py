@@ -19,6 +19,7 @@ from typing import Any
 
 from torchfix_fx.editing import AroundHook, Edits, Return, Target, for_the_program
 from torchfix_fx.isolation import compiling_threads, frames
+from torchfix_fx.patches.dynamo import cache_entries, python_rewinds
 
 MODULE, CONVERT = "torch._dynamo.eval_frame", "torch._dynamo.convert_frame"
 # A call sets the counter to START and later to OFF, and gets the value before.
@@ -90,12 +91,16 @@ def _skip_nested_frames(edits: Edits) -> None:
     """What a fullgraph call's compiled code calls, such as a hook or a logging function, runs as it is."""
     convert, dynamo = sys.modules[CONVERT], sys.modules["torch._dynamo"]
 
-    @edits.surround(convert.ConvertFrameAssert.__call__)
+    # Such a frame comes here in every warm call, so it is answered before the compile lock.
+    @edits.surround(convert.CatchErrorsWrapper.__call__, part="compile_lock")
     def skip(self: Any) -> AroundHook:
-        if not (compiling_threads.more_than_one and self._one_graph and is_below_compiled_code()):
+        if not (
+            compiling_threads.more_than_one and vars(self).get("_one_graph") and is_below_compiled_code()
+        ):
             return None
         if not dynamo.config.error_on_dynamo_callback_in_fullgraph_compiled_code:
-            return Return(convert.ConvertFrameReturn(apply_to_code=False))
+            python_rewinds.skip_the_next()
+            return Return(cache_entries.run_uncompiled())
         if (yield).guarded_code is not None:
             for_the_program(_refuse_nested_compile)
         return None
@@ -107,5 +112,5 @@ TARGETS = [
     Target(f"{MODULE}:set_fullgraph_compiled_frame_count", since="2.12"),
     Target(f"{MODULE}:dynamo_tls.skip_reasons", since="2.13"),
     Target("torch._dynamo.utils:orig_code_map"),
-    Target(f"{CONVERT}:ConvertFrameAssert.__call__", "self, frame, cache_entry, hooks, frame_state, skip"),
+    Target(f"{CONVERT}:CatchErrorsWrapper.__call__", "self, frame, cache_entry, frame_state"),
 ]

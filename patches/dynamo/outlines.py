@@ -40,9 +40,16 @@ class WithKeys(NamedTuple):
     keys: object
 
 
+class Number(NamedTuple):
+    kind: type
+    value: object
+
+
 def outline(value: object) -> object:
     value = resolve(value)  # Another thread's trace may have put a dispatcher in a function's place.
     kind, numpy = type(value), sys.modules.get("numpy")
+    if kind in (int, float):
+        return Number(kind, value if kind is int else repr(value))
     if kind in (*BY_VALUE, *_BY_TEXT) or issubclass(kind, _SEQUENCES):
         return _of_a_constant(value, _NESTING)
     if issubclass(kind, torch.Tensor):

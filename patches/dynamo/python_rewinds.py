@@ -1,22 +1,28 @@
 """Lets other patches decide what becomes of Dynamo's rewind of Python's `random` module.
 
-Symptom: none by itself. random-streams and background-worker use it.
+Symptom: none on stock torch. Without this, a call that another patch answers would rewind the stream.
 Cause: Dynamo saves the state of `random` and restores it, which takes back what other threads have drawn meanwhile.
 Upstream: not a fault of torch.
 Remove: with the last patch that needs it.
 
-Up to torch 2.11 a compile does that, in Python. From 2.12, C++ does it around every call of Dynamo's callback.
+Up to torch 2.11 a compile does that, in Python. From 2.12, C++ does it around every call of Dynamo's callback, and so
+also where a patch has a call reach the callback that wouldn't on stock torch. `random.setstate` is replaced only once
+a patch first needs that.
 """
 
+import functools
 import random
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from torchfix_fx.editing import Edits, Target, mentions
-from torchfix_fx.native import ThreadLocal
+from torchfix_fx.editing import Edits, Target, faults, mentions
+from torchfix_fx.native import ThreadLocal, mutex
 
 DYNAMO = "torch._dynamo.convert_frame"
+EFFECTS = [
+    "Wraps random.setstate, once a call that stock torch would not hand to Dynamo has been answered there."
+]
 
 
 class _ThisThread(ThreadLocal):
@@ -26,22 +32,43 @@ class _ThisThread(ThreadLocal):
 
 
 this_thread = _ThisThread()
+_replacers: list[Callable[[], None]] = []
 
 
+@functools.cache
 def are_made_by_cpp() -> bool:
     return not mentions(sys.modules[DYNAMO].preserve_global_state, "random.setstate")
 
 
-def apply(edits: Edits) -> None:
-    stock_setstate = random.setstate
+def intercept() -> None:
+    """Replace `random.setstate`, unless that has been done."""
+    with mutex:
+        for replace_once in _replacers:
+            replace_once()
 
-    @edits.replace(random, "setstate")
-    def setstate(state: tuple[Any, ...]) -> None:
-        replacement, this_thread.in_place_of_the_next = this_thread.in_place_of_the_next, None
-        if replacement is not None:
-            replacement()
-        elif not this_thread.never_rewinds:
-            stock_setstate(state)
+
+def skip_the_next() -> None:
+    """For Dynamo's callback, as it returns without having traced anything."""
+    if are_made_by_cpp():
+        intercept()
+        this_thread.in_place_of_the_next = faults.nothing
+
+
+def apply(edits: Edits) -> None:
+    @functools.cache
+    def replace_once() -> None:
+        stock_setstate = random.setstate
+
+        @edits.replace(random, "setstate")
+        def setstate(state: tuple[Any, ...]) -> None:
+            replacement, this_thread.in_place_of_the_next = this_thread.in_place_of_the_next, None
+            if replacement is not None:
+                replacement()
+            elif not this_thread.never_rewinds:
+                stock_setstate(state)
+
+    are_made_by_cpp()  # Now, before random-streams edits the function that tells.
+    edits.register(_replacers, replace_once)
 
 
 TARGETS = [Target(f"{DYNAMO}:preserve_global_state", "fn")]

@@ -43,6 +43,7 @@ def _around_the_callback() -> AroundHook:
 def apply(edits: Edits) -> None:
     dynamo = sys.modules[DYNAMO]
     if python_rewinds.are_made_by_cpp():
+        python_rewinds.intercept()
         edits.surround(dynamo.CatchErrorsWrapper.__call__)(_around_the_callback)
     else:
         edits.redirect(dynamo.preserve_global_state, {"random.setstate": _rewind})

@@ -17,7 +17,7 @@ import sys
 import time
 from collections import deque
 from functools import partial
-from types import CodeType, SimpleNamespace
+from types import CodeType
 from typing import Any
 
 from torchfix_fx.editing import AroundHook, Edits, Target
@@ -55,11 +55,8 @@ class _Reset:
     def reset_code(self, code: CodeType) -> None:
         if not self.others_inside:
             return sys.modules[DYNAMO].reset_code(code)
-        for entry in cache_entries.entries_of(code):
-            self.retired.append((time.monotonic() + KEEP_SECONDS, entry.manager))
-            holder = SimpleNamespace(guard_manager=entry.manager)
-            sys.modules[f"{DYNAMO}.guards"].CheckFunctionManager.invalidate(holder, "Dynamo's cache")
-        return cache_entries.revive(code)
+        until = time.monotonic() + KEEP_SECONDS
+        return self.retired.extend((until, manager) for manager in cache_entries.retire(code))
 
 
 def _wait_for_the_reset() -> None:

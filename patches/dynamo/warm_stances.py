@@ -20,7 +20,7 @@ from typing import Any
 from torchfix_fx.editing import AroundHook, Contained, Edits, Target
 from torchfix_fx.isolation import compiling_threads
 from torchfix_fx.native import mutex
-from torchfix_fx.patches.dynamo import cache_entries, compile_once
+from torchfix_fx.patches.dynamo import cache_entries, compile_once, python_rewinds
 from torchfix_fx.patches.dynamo.shapes import Frame
 
 MODULE = "torch._dynamo.eval_frame"
@@ -31,6 +31,8 @@ RUN_ONLY = False  # The callback with which C++ runs what it finds, from any bac
 def _looking_again(on_miss: Callable[..., object], backend: object) -> Callable[..., object]:
     def callback(frame: Frame, cache_entry: object, frame_state: dict[str, object]) -> object:
         with Contained("warm-stances"):
+            if backend is RUN_ONLY:
+                python_rewinds.skip_the_next()
             if found := compile_once.look_again(backend, frame, frame_state):
                 return found.value
         return on_miss(frame, cache_entry, frame_state)

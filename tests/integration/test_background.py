@@ -68,16 +68,29 @@ torchfix_fx.wait_for_compiles(100)
     assert done.stderr.rstrip().endswith("KeyboardInterrupt")
 
 
-def test_a_forked_child_has_a_backlog_of_its_own(python):
-    ending = """
-if os.fork() == 0:
-    assert torchfix_fx.wait_for_compiles(0)
-    own = torchfix_fx.compile_in_background(lambda x: (x * 2, torch.compiler.is_dynamo_compiling()), backend="eager")
-    print(own(torch.ones(1))[1], torchfix_fx.wait_for_compiles(100), own(torch.ones(1))[1])
-    sys.exit()
-sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
-"""
-    assert python(WITH_A_COMPILE_PENDING + ending).stdout == "False True True\n"
+def test_a_fork_waits_for_the_running_compile_and_the_child_has_a_backlog_of_its_own(python):
+    program = """
+    import os, sys, threading, time, torch, torchfix_fx
+    from torchfix_fx.isolation.compiling_threads import dynamo_lock
+    began, deadline = threading.Event(), time.monotonic() + 100
+    def until_the_fork_waits(graph, inputs):
+        while not began.is_set() or dynamo_lock.first_waiter is None and inputs[0].numel() == 2:
+            began.set()
+            assert time.monotonic() < deadline
+        return graph
+    fast = torchfix_fx.compile_in_background(
+        lambda x: (x * 2, torch.compiler.is_dynamo_compiling()), backend=until_the_fork_waits, dynamic=False
+    )
+    fast(torch.ones(2)), fast(torch.ones(3))
+    assert began.wait(100)
+    if os.fork() == 0:
+        assert torchfix_fx.wait_for_compiles(0)
+        print(fast(torch.ones(2))[1], end=" ")
+        print(fast(torch.ones(3))[1], torchfix_fx.wait_for_compiles(100), fast(torch.ones(3))[1])
+        sys.exit()
+    sys.exit(os.waitstatus_to_exitcode(os.wait()[1]))
+    """
+    assert python(program).stdout == "True False True True\n"
 
 
 def test_the_setting_reaches_every_way_to_call_torch_compile(python):

@@ -6,6 +6,7 @@ import gc
 import random
 import threading
 import types
+import warnings
 import weakref
 
 import pytest
@@ -548,13 +549,89 @@ def with_a_derivative(x):
     return torch.func.jvp(torch.sin, (x,), (x,))[1]
 
 
-@pytest.mark.parametrize("function", [with_math_attention, with_a_derivative])
+@sdpa_kernel(SDPBackend.MATH)
+def decorated_with_math_attention(x):
+    return x + 1
+
+
+def calling_a_decorated_function(x):
+    return decorated_with_math_attention(x) + 1
+
+
+def with_its_own_warning_filters(x):
+    with warnings.catch_warnings():
+        return x + 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [with_math_attention, calling_a_decorated_function, with_its_own_warning_filters, with_a_derivative],
+)
 def test_a_switch_of_the_whole_process_is_traced_only_in_the_call(function, inline_reasons):
+    if function is calling_a_decorated_function and torch.__version__ < "2.9":
+        pytest.skip("Dynamo doesn't trace that decorator")
     backend = Backend("aot_eager")
     fast = compile_in_background(function, backend=backend)
     torch.testing.assert_close(rounds(2, lambda: fast(X)), function(X))
     backend.expect(compiles=1, runs=1)
     assert "the whole process" in inline_reasons()[0]
+
+
+@pytest.mark.parametrize("mark", [torch.compiler.allow_in_graph, torch.compiler.assume_constant_result])
+def test_a_function_that_the_compile_really_calls_is_called_on_the_callers_thread(mark, inline_reasons):
+    state, backend = threading.local(), Backend("aot_eager")
+    state.scale = 3
+    scale = mark(lambda: torch.full((), getattr(state, "scale", 1)))
+    fast = compile_in_background(lambda x: x * scale(), backend=backend)
+    assert torch.equal(rounds(3, lambda: fast(X)), X * 3)
+    backend.expect(compiles=1, runs=2)
+    assert mark.__name__ in inline_reasons()[0]
+
+
+def test_the_compile_reads_no_gradient(monkeypatch):
+    """zero_grad() may be freeing it."""
+    model, backend, readers = torch.nn.Linear(3, 3), in_the_background("aot_eager"), []
+    stock = torch._C.TensorBase.grad
+
+    def read(parameter):
+        if parameter is model.weight:
+            readers.append(threading.current_thread())
+        return stock.__get__(parameter)
+
+    monkeypatch.setattr(torch.nn.Parameter, "grad", property(read, stock.__set__), raising=False)
+    fast = compile_in_background(lambda x: model(x).sum(), backend=backend)
+    rounds(2, lambda: fast(X).backward())
+    backend.expect(compiles=1, runs=1)
+    assert torch.equal(model.weight.grad, X.sum(0).expand(3, 3) * 2)
+    assert set(readers) == {threading.main_thread()}
+
+
+def test_a_function_that_reads_a_gradient_is_compiled_in_the_call(inline_reasons):
+    weight, backend = torch.ones(3, requires_grad=True), Backend()
+    weight.grad = torch.full((3,), 2.0)
+    fast = compile_in_background(lambda x: x * weight.grad, backend=backend)
+    assert torch.equal(rounds(2, lambda: fast(X)), X * 2)
+    backend.expect(compiles=1, runs=1)
+    assert "gradient" in inline_reasons()[0]
+
+
+def test_freeing_a_functions_cache_during_its_compile(held):
+    def triple(x):
+        return x * 3
+
+    fast = compile_in_background(triple, backend=held, dynamic=False)
+    held.resume.set()
+    rounds(2, lambda: fast(X))
+    held.began.clear(), held.resume.clear()
+    fast(X[:1])
+    wait(held.began)
+    torch._dynamo.reset_code(triple.__code__)
+    assert torch._dynamo.eval_frame._debug_get_cache_entry_list(triple.__code__), "the compile is using them"
+    assert torch.equal(fast(X), X * 3)
+    held.expect(compiles=2, runs=1)
+    held.resume.set()
+    settle()
+    assert torch.equal(rounds(2, lambda: fast(X)), X * 3) and len(held.runs) > 1
 
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")

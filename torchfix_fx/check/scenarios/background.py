@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torchfix_fx.check.harness import (
     beside,
     expect,
     expect_close,
+    idle_thread,
     needs,
     scenario,
     wait,
@@ -69,3 +71,18 @@ def eval_during_another_threads_compile() -> None:
     runs = len(backend.runs)
     expect_close(compiled[0](X), X + 1)
     expect(len(backend.runs) == runs + 1, "it ran uncompiled")
+
+
+@scenario("steady-compiles")
+def dynamic_number_moves_during_a_compile() -> None:
+    needs(torch.__version__ >= "2.7", "torch 2.7 or later")
+
+    def count() -> None:
+        state.step += 1
+
+    state, backend = SimpleNamespace(step=10), Backend(on_compile=count)
+    compiled = torch.compile(lambda x: x + state.step, backend=backend, dynamic=True)
+    idle_thread()
+    for _ in range(2):
+        expect_close(compiled(X), X + 11)
+    backend.expect(compiles=1, runs=2)

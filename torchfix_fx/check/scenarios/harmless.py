@@ -6,6 +6,7 @@ import math
 import random
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -16,6 +17,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from torchfix_fx.check.harness import (
     Backend,
+    Pause,
     Task,
     beside,
     expect,
@@ -270,3 +272,56 @@ def failed_backward_trace_names_its_forward_call() -> None:
         torch.compile(step, backend="aot_eager")(X.clone().requires_grad_())
     told = [str(each.message) for each in caught]
     expect(any("BrokenBackward" in each and "culprit = " in each for each in told), f"it warned of {told}")
+
+
+def _expect_no_rewind(call: Callable[[], object]) -> None:
+    """From torch 2.12, C++ saves Python's random stream before it calls Dynamo, and restores it afterwards."""
+    drawn, stock_getstate = list[float](), random.getstate
+
+    def draw_as_another_thread_could() -> object:
+        state = stock_getstate()
+        drawn.append(random.random())
+        return state
+
+    Task(warm_call).result()
+    with mock.patch("random.getstate", draw_as_another_thread_could):
+        call()
+    expect(random.random() not in drawn, "Python's random stream was rewound")
+
+
+@scenario()
+def eager_call_under_a_stance_rewinds_no_stream() -> None:
+    needs(hasattr(torch.compiler, "set_stance"), "stances")
+    compiled = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
+    compiled(X)
+
+    def call_with_a_new_shape() -> None:
+        with torch.compiler.set_stance("eager_on_recompile"):
+            expect_close(compiled(X[:1]), X[:1] + 1)
+
+    _expect_no_rewind(call_with_a_new_shape)
+
+
+@scenario()
+def warm_fullgraph_call_that_logs_neither_rewinds_nor_waits() -> None:
+    def log(x: Any) -> None:
+        logged.append(x)
+
+    def double(x: Any) -> Any:
+        log(x + 1)
+        return x * 2
+
+    needs("2.11" <= torch.__version__ < "2.15", "a release whose C++ skips such a function")
+    logged = list[Any]()
+    torch._dynamo.config.reorderable_logging_functions.add(log)
+    compiled = torch.compile(double, backend="eager", fullgraph=True)
+    compiled(X)
+    _expect_no_rewind(lambda: expect_close(compiled(X), X * 2))
+    with beside(_hold_the_compile_lock):
+        expect_close(Task(compiled, X).result(), X * 2)
+    expect(len(logged) == 3, f"{len(logged)} of 3 calls logged")
+
+
+def _hold_the_compile_lock(pause: Pause) -> None:
+    with torch._dynamo.convert_frame.compile_lock:
+        pause()
