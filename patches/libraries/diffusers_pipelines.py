@@ -15,7 +15,6 @@ every call that is running, unless it is a scheduler.
 """
 
 import copy
-import inspect
 import sys
 import weakref
 from contextlib import ExitStack
@@ -29,7 +28,7 @@ from torchfix_fx.editing import AroundHook, Edits, Target
 from torchfix_fx.isolation import blocks, lock_order
 from torchfix_fx.isolation.locks import Lock
 from torchfix_fx.native import mutex
-from torchfix_fx.patches.libraries.module_values import HOLDER, ModuleValues, holding, reach_helpers
+from torchfix_fx.patches.libraries.module_values import HOLDER, ModuleValues, Values, holding, reach_helpers
 from torchfix_fx.patches.libraries.subclasses import around_methods
 
 MODULE = "diffusers.pipelines.pipeline_utils"
@@ -44,7 +43,6 @@ EFFECTS = [
 ]
 ONLY_LINES_WITH = {"DiffusionPipeline.__setattr__": ("__setattr__",)}
 
-_NO_DEFAULT = object()
 # By the id of the scheduler. An entry lasts only as long as the calls that use it.
 _locks = weakref.WeakValueDictionary[int, Lock]()
 
@@ -53,7 +51,7 @@ class _Call(ModuleValues):
     def __init__(self, pipeline: object) -> None:
         super().__init__()
         self.values[_key(pipeline)] = True
-        self.attributes = self.give(pipeline, HOLDER, None)  # That entry only keeps it from being empty.
+        self.attributes = self.give(pipeline, HOLDER, pipeline)
 
 
 def _key(pipeline: object) -> object:
@@ -70,19 +68,25 @@ def _in_a_block(edits: Edits, pipeline: Any) -> AroundHook:
         return None
     shared = steppers_of(pipeline)
     with ExitStack() as stack:
-        wrapped = [name for name, stepper in shared.items() if _has_a_wrapper(stepper)]
-        for name in wrapped:
+        in_turns = [
+            name
+            for name, stepper in shared.items()
+            if not _make_per_call(edits, type(pipeline), name) or _has_a_wrapper(stepper)
+        ]
+        for name in in_turns:
             stack.enter_context(_lock_of(shared[name]).hold())
         call = stack.enter_context(_Call(pipeline))
         for name, stepper in shared.items():
             use = (_in_a_block, id(stepper))
             if outer := blocks.own(use):  # One pipeline is calling another.
                 call.values[use] = outer.values[use]
-            elif (state := _claim(stepper, call)) is None or name in wrapped:
+            elif name not in in_turns and (parent := blocks.helped(use)):
+                current = parent.values.get(use, stepper)
+                call.values[use] = _copy_of(stepper, _state_of(current), pipeline)
+            elif (state := _claim(stepper, call)) is None or name in in_turns:
                 call.values[use] = stepper
             else:
                 call.values[use] = _copy_of(stepper, state, pipeline)
-            _make_per_call(edits, type(pipeline), name)
             call.attributes[name] = call.values[use]
         yield
     return None
@@ -107,11 +111,13 @@ def _claim(stepper: object, call: _Call) -> dict[str, Any] | None:
         for each in blocks.of_all_threads():
             if (state := each.values.get(key)) is not None:
                 return state
-        call.values[key] = {
-            name: value.copy() if type(value) in (list, dict) else value
-            for name, value in vars(stepper).copy().items()
-        }
+        call.values[key] = _state_of(stepper)
         return None
+
+
+def _state_of(stepper: object) -> dict[str, Any]:
+    state = vars(stepper).copy()
+    return {name: value.copy() if type(value) in (list, dict) else value for name, value in state.items()}
 
 
 def _lock_of(stepper: object) -> Lock:
@@ -128,31 +134,35 @@ def _copy_of(stepper: object, state: dict[str, Any], pipeline: object) -> object
     return own
 
 
-def _make_per_call(edits: Edits, kind: type, name: str) -> None:
-    """With a property, since Dynamo can trace that, and can't trace a `__getattribute__`."""
+def _own_values(pipeline: object, name: str) -> list[Values]:
+    """A shallow copy of a pipeline has the same holder."""
+    return [values for values in holding(pipeline, name) if values.get(HOLDER) is pipeline]
+
+
+def _make_per_call(edits: Edits, kind: type, name: str) -> bool:
+    """With a property, since Dynamo can trace that, and can't trace a `__getattribute__`.
+
+    Returns False if the class has an attribute of its own by that name, which is left alone.
+    """
 
     def read(pipeline: Any) -> object:
-        own, shared = holding(pipeline, name), pipeline._torchfix_fx_dict
-        if own and name in own[0]:  # The call of a helper's parent can end at any time.
-            return own[0][name]
-        if name in shared:
-            return shared[name]
-        if default is _NO_DEFAULT:
-            raise AttributeError(name)
-        return default.__get__(pipeline, kind) if hasattr(default, "__get__") else default
+        for values in (*_own_values(pipeline, name), pipeline._torchfix_fx_dict):
+            if name in values:
+                return values[name]
+        raise AttributeError(name)
 
     def write(pipeline: Any, value: object) -> None:
-        pipeline._torchfix_fx_dict[name] = value
+        for values in (*_own_values(pipeline, name)[:1], pipeline._torchfix_fx_dict):
+            values[name] = value
 
     def delete(pipeline: Any) -> None:
-        for values in (*holding(pipeline, name), vars(pipeline)):
+        for values in (*_own_values(pipeline, name), vars(pipeline)):
             values.pop(name, None)
 
     with mutex:
-        default: Any = inspect.getattr_static(kind, name, _NO_DEFAULT)
-        # What a property's setter stores is seen under its own name.
-        if not inspect.isdatadescriptor(default):
+        if not hasattr(kind, name):
             edits.set(kind, name, property(read, write, delete))
+        return getattr(getattr(getattr(kind, name), "fget", None), "__code__", None) is read.__code__
 
 
 def apply(edits: Edits) -> None:

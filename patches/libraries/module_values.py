@@ -4,7 +4,7 @@
 
 Guarantees: Dynamo can trace `holding`, and its guards check the calling thread's values. They don't depend on which
     module it is, so a model's repeated layers still share their code. The search in blocks.py offers neither.
-    A copy of a module has no such values.
+    A deep copy of a module has no such values.
 Assumes: the patch has called `reach_helpers`, and has set HOLDER to None on the modules' classes. Otherwise Dynamo
     may not guard on its absence.
 Locks: the mutex, to give a module its holder.

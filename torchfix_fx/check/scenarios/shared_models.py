@@ -240,6 +240,18 @@ def compiled_code_reads_a_pipeline() -> None:
     expect(len(backend.runs) == 3, "it ran uncompiled")
 
 
+@scenario("diffusers-pipelines")
+def compiled_callback_changes_its_calls_options() -> None:
+    def halve(x: Any) -> Any:
+        pipeline._guidance_scale /= 2
+        return x + 1
+
+    pipeline, backend = small_pipeline(), Backend()
+    expected = pipeline(3, 8.0, partial(halve, ROWS))
+    expect_close(pipeline(3, 8.0, partial(torch.compile(halve, backend=backend), ROWS)), expected)
+    backend.expect(compiles=1, runs=1)
+
+
 @scenario("peft-adapters")
 def tuner_that_freezes_more_weights_goes_on_training() -> None:
     peft = library("peft")
