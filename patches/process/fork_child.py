@@ -2,7 +2,7 @@
 
 Symptom: the child hangs in its first compile.
 Cause: it inherits the compile lock, the locks of modules being imported and, before Python 3.12, those
-    of cached properties, but not their holder.
+    of cached properties, but not their holder. It also inherits Inductor's thread pool, but not its threads.
 Upstream: no report known.
 Remove: when torch frees its compile lock in a forked child.
 """
@@ -12,13 +12,14 @@ import gc
 import sys
 
 from torchfix_fx import hook
-from torchfix_fx.editing import Edits, Target
+from torchfix_fx.editing import Edits, Target, faults
 from torchfix_fx.isolation import compiling_threads, forks, threads
 from torchfix_fx.native import RLock, thread_id
 
 EFFECTS = [
     "In a child forked while Dynamo is at work, frees its lock and the locks of functools.cached_property.",
     "In such a child, drops from sys.modules what a lost thread had half imported.",
+    "In any forked child, has Inductor make a new thread pool for building kernels.",
 ]
 
 
@@ -55,15 +56,24 @@ def _recover() -> None:
         *(claim.thread for claim in compiling_threads.dynamo_lock.holders()),
     }
     # Under gevent the lock belongs to a greenlet, and those all come along.
-    if type(lock) is RLock and holders - {0, thread_id()}:
-        forks.free_if_orphaned(lock)
+    if type(lock) is not RLock:
+        return
+    forks.free_if_orphaned(lock)  # It shows no holder while it is changing hands.
+    if holders - {0, thread_id()}:
         _forget_orphaned_imports()
         if sys.version_info < (3, 12):
             _free_cached_properties()
 
 
+def _forget_inductors_pool() -> None:
+    """The child has none of its threads, but the pool takes them for idle, and so would never run a job."""
+    if compiler := getattr(sys.modules.get("torch._inductor.async_compile"), "AsyncCompile", None):
+        getattr(compiler.pool, "cache_clear", faults.nothing)()
+
+
 def apply(edits: Edits) -> None:
     edits.register(forks.after_fork, _recover, first=True)  # Before the lost threads' holds are ended.
+    edits.register(forks.after_fork, _forget_inductors_pool)
 
 
 TARGETS = [Target("torch._dynamo.convert_frame:compile_lock._is_owned")]

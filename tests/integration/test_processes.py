@@ -121,3 +121,15 @@ def test_a_child_can_use_a_module_that_was_being_patched_at_the_fork(python):
             os._exit(not hasattr(wsgiref, "validate"))
         assert os.wait()[1] == 0
     """)
+
+
+def test_a_child_can_use_inductors_pool(python):
+    program = """
+    import os, torch
+    from torch._inductor.async_compile import AsyncCompile
+    AsyncCompile.pool().submit(int).result(60)
+    if os.fork() == 0:
+        os._exit(AsyncCompile.pool().submit(int).result(60))
+    assert os.wait()[1] == 0
+    """
+    python(program, TORCHINDUCTOR_COMPILE_THREADS="2")
