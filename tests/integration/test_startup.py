@@ -214,3 +214,13 @@ def test_a_greenlet_that_ends_leaves_its_threads_state_alone(python):
         greenlet.join(60)
         assert not greenlet.is_alive() and not entered
     """)
+
+
+def test_status_says_so_if_it_was_off_when_python_started(python):
+    program = """
+    import os
+    os.environ["TORCHFIX_FX_DISABLE"] = "0"
+    import torchfix_fx, torch
+    assert not torchfix_fx.status()["enabled"] and torchfix_fx.apply()["enabled"]
+    """
+    python(program, TORCHFIX_FX_DISABLE="1")

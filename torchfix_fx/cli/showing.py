@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 import torchfix_fx
-from torchfix_fx.settings import normalise
+from torchfix_fx.settings import guarded_getters, normalise
 
 ATTENTION = "needs attention"
 _ASK_ABOUT_HOOK = (
@@ -79,6 +79,8 @@ def _patches_named(names: list[str]) -> set[str]:
 def _import_what_patches_wait_for(other_libraries: bool) -> None:
     from torchfix_fx.engine import lifecycle
 
+    if guarded_getters():
+        sys.path.append("")  # A guard's module may be the program's own, in the current folder.
     for each in torchfix_fx.status()["patches"]:
         patch = lifecycle.patches[each["name"]]
         if each["state"] == "waiting" and (other_libraries or patch.subject != "libraries"):

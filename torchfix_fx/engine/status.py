@@ -37,7 +37,8 @@ def status() -> dict[str, Any]:
             "torch": str(torch.__version__),
             "python": platform.python_version(),
             "gil": _gil(),
-            "enabled": not environment.switched_off(),
+            # With no states, it was off when Python started, and nothing has activated it since.
+            "enabled": bool(lifecycle.states) and not environment.switched_off(),
             "patches": [_row(name) for name in lifecycle.patches],
             "untested": {
                 package: untested.version_of(package)
