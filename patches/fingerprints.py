@@ -65,6 +65,7 @@ FINGERPRINTS: dict[str, list[str]] = {
         "torch._dynamo.variables.ctx_manager:CatchWarningsCtxManagerVariable.enter c70a0117c929",
         "torch._dynamo.variables.ctx_manager:SDPAKernelVariable.enter fccb26060519",
         "torch._dynamo.variables.functions:invoke_and_store_as_constant c7c8c235c7bc",
+        "torch._dynamo.variables.torch:TorchInGraphFunctionVariable.call_function c14d7ece071a",
         "torch._dynamo:reset 6160890814c9",
         "torch._dynamo:reset_code_caches ee32958927e8",
         "torch._subclasses.meta_utils:safe_grad 0ab3e306e1f4"

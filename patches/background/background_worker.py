@@ -128,8 +128,7 @@ def _on_a_miss(self: Any, frame: Any, frame_state: dict[str, object]) -> AroundH
     if frame.f_globals.get("__name__") in _NEVER_EAGER:
         return None
     if answer := _answer_that_needs_no_compile(self, frame):
-        python_rewinds.skip_the_next()
-        return Return(answer)
+        return Return(python_rewinds.skip_the_next(answer))
     function = _function_of(self, frame)
     setbacks = _setbacks.get(function, _Setbacks())
     # Confirming a skip takes only a trace, so it is put off until it needn't wait for another compile.
@@ -144,8 +143,7 @@ def _on_a_miss(self: Any, frame: Any, frame_state: dict[str, object]) -> AroundH
         if not is_put_off:
             _ask_for_a_compile(self, frame, frame_state, function, answer)
         answer.callback, this_thread.eager_call = self, weakref.ref(answer)
-    python_rewinds.skip_the_next()
-    return Return(answer)
+    return Return(python_rewinds.skip_the_next(answer))
 
 
 def _ask_for_a_compile(

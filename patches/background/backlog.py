@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
+from torchfix_fx.isolation.threads import CompileThread
 from torchfix_fx.native import mutex, start_thread
 from torchfix_fx.patches.background.job import Cancelled, Job
 
@@ -81,7 +82,7 @@ class Backlog:
         try:
             with suppress(queue.Empty):
                 pending.call_ended.get(timeout=max(0, pending.began + LONGEST_CALL_SECONDS - time.time()))
-            pending.thread = threading.Thread(
+            pending.thread = CompileThread(
                 target=self._compile, args=[pending], name=THREAD_NAME, daemon=True
             )
             pending.thread.start()

@@ -140,10 +140,13 @@ class Job(Check):
             raise NeedsCaller("it reads a threading.local")
         if name.endswith(".grad") and (value is None or issubclass(type(value), torch.Tensor)):
             raise NeedsCaller("it reads a gradient, which the program may free meanwhile")
-        if _is_allowed_in_graph_by_the_program(value):
-            raise NeedsCaller(f"tracing it would call {value.__name__}, which is marked allow_in_graph")
-        if issubclass(type(value), torch.optim.Optimizer):
-            raise NeedsCaller("compiling an optimizer's step changes the optimizer")
+        # Its body runs in the compile, where it could read the wrong thread's state.
+        if (
+            callable(value)
+            and torch._dynamo.trace_rules.is_callable_allowed(value)
+            and is_the_programs(value)
+        ):
+            raise NeedsCaller("tracing it would call a function that is marked allow_in_graph")
 
     def guard_identity_of(self, value: object) -> None:
         if id(value) in self.copied:
@@ -157,10 +160,11 @@ class Job(Check):
         self._is_compiled_by_now()
 
 
-def _is_allowed_in_graph_by_the_program(value: Any) -> bool:
-    """Its body runs in the compile, and could read the wrong thread's state. torch marks its own, and einops'."""
-    is_allowed = type(value) is FunctionType and torch._dynamo.trace_rules.is_callable_allowed(value)
-    return is_allowed and str(value.__module__).partition(".")[0] not in ("torch", "einops")
+def is_the_programs(function: object) -> bool:
+    """The functions that these libraries mark for Dynamo, such as tests of versions, read no thread's state."""
+    return not f"{getattr(function, '__module__', '')}.".startswith(
+        ("torch.", "einops.", "transformers.utils.")
+    )
 
 
 def _switches_of_the_process() -> set[int]:

@@ -81,7 +81,7 @@ class _Trace:
         self.with_guarded_keys: set[str] = set()
         # A number may move if it is an input of the graph: its guards come from the trace, not from its value.
         self.moved: set[str] = set()
-        self.inputs: set[str] = set()
+        self.is_input: dict[str, bool] = {}  # At every read so far.
 
     def note(self, name: str, seen: object) -> None:
         if (first := self.outlines.setdefault(name, seen)) == seen:
@@ -108,7 +108,7 @@ class _Trace:
         return next(iter(self.changes() or self.with_other_keys & self.with_guarded_keys), None)
 
     def changes(self) -> list[str]:
-        return [*self.changed, *self.moved - self.inputs]
+        return [*self.changed, *(name for name in self.moved if not self.is_input.get(name))]
 
 
 class _ThisThread(ThreadLocal):
@@ -180,7 +180,7 @@ def _on_read(self: Any, value: object) -> AroundHook:
             trace.note(name, outline(value))
             if type(value) in (int, float):
                 is_input = isinstance((yield), torch._dynamo.variables.SymNodeVariable)
-                (trace.inputs.add if is_input else trace.inputs.discard)(name)
+                trace.is_input[name] = is_input and trace.is_input.get(name, True)
 
 
 def _on_asking_for_a_guard(guard: Any) -> AroundHook:

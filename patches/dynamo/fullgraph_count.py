@@ -99,8 +99,7 @@ def _skip_nested_frames(edits: Edits) -> None:
         ):
             return None
         if not dynamo.config.error_on_dynamo_callback_in_fullgraph_compiled_code:
-            python_rewinds.skip_the_next()
-            return Return(cache_entries.run_uncompiled())
+            return Return(python_rewinds.skip_the_next(cache_entries.run_uncompiled()))
         if (yield).guarded_code is not None:
             for_the_program(_refuse_nested_compile)
         return None

@@ -13,13 +13,15 @@ a patch first needs that.
 import functools
 import random
 import sys
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from torchfix_fx.editing import Edits, Target, faults, mentions
+from torchfix_fx.editing import Edits, Target, mentions
 from torchfix_fx.native import ThreadLocal, mutex
 
 DYNAMO = "torch._dynamo.convert_frame"
+Answer = TypeVar("Answer")
 EFFECTS = [
     "Wraps random.setstate, once a call that stock torch would not hand to Dynamo has been answered there."
 ]
@@ -29,6 +31,9 @@ class _ThisThread(ThreadLocal):
     never_rewinds = False
     # A hook on the callback sets this as it ends. It is called in place of the rewind that C++ makes next.
     in_place_of_the_next: Callable[[], object] | None = None
+    # C++ holds the callback's answer while it rewinds. If an interrupt or a mock has kept that call from coming
+    # here, the answer is gone, and the program's own next call is not mistaken for it.
+    answer: Callable[[], object] | None = None
 
 
 this_thread = _ThisThread()
@@ -47,11 +52,12 @@ def intercept() -> None:
             replace_once()
 
 
-def skip_the_next() -> None:
-    """For Dynamo's callback, as it returns without having traced anything."""
+def skip_the_next(answer: Answer) -> Answer:
+    """For Dynamo's callback, as it returns this answer without having traced anything."""
     if are_made_by_cpp():
         intercept()
-        this_thread.in_place_of_the_next = faults.nothing
+        this_thread.answer = weakref.ref(answer)
+    return answer
 
 
 def apply(edits: Edits) -> None:
@@ -62,10 +68,15 @@ def apply(edits: Edits) -> None:
         @edits.replace(random, "setstate")
         def setstate(state: tuple[Any, ...]) -> None:
             replacement, this_thread.in_place_of_the_next = this_thread.in_place_of_the_next, None
+            answer, this_thread.answer = this_thread.answer, None
+            if answer is not None and answer() is not None:
+                return
             if replacement is not None:
                 replacement()
             elif not this_thread.never_rewinds:
                 stock_setstate(state)
+
+        setstate.__qualname__ = "setstate"  # So that pickle finds it in `random`.
 
     are_made_by_cpp()  # Now, before random-streams edits the function that tells.
     edits.register(_replacers, replace_once)

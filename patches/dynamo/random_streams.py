@@ -37,7 +37,7 @@ def _around_the_callback() -> AroundHook:
     try:
         yield
     finally:
-        this_thread.in_place_of_the_next = this_thread.in_place_of_the_next or rewind
+        this_thread.in_place_of_the_next = rewind
 
 
 def apply(edits: Edits) -> None:

@@ -31,10 +31,8 @@ RUN_ONLY = False  # The callback with which C++ runs what it finds, from any bac
 def _looking_again(on_miss: Callable[..., object], backend: object) -> Callable[..., object]:
     def callback(frame: Frame, cache_entry: object, frame_state: dict[str, object]) -> object:
         with Contained("warm-stances"):
-            if backend is RUN_ONLY:
-                python_rewinds.skip_the_next()
             if found := compile_once.look_again(backend, frame, frame_state):
-                return found.value
+                return python_rewinds.skip_the_next(found.value)
         return on_miss(frame, cache_entry, frame_state)
 
     cache_entries.link(callback, backend)
@@ -45,7 +43,7 @@ def _run_eagerly(*miss: object) -> object:
     """What C++ does by itself in run-only mode. The frames below this one are left to it."""
     types = sys.modules["torch._dynamo.types"]
     strategy = types.FrameExecStrategy(types.FrameAction.DEFAULT, types.FrameAction.RUN_ONLY)
-    return types.ConvertFrameReturn(strategy, apply_to_code=False)
+    return python_rewinds.skip_the_next(types.ConvertFrameReturn(strategy, apply_to_code=False))
 
 
 def apply(edits: Edits) -> None:

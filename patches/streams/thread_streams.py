@@ -57,7 +57,10 @@ def apply(edits: Edits) -> None:
     def number(self: Any) -> AroundHook:
         # Whether a compile starts threads depends on its caches, and mustn't change the program's numbers.
         in_a_compile = torch._guards.CompileContext.try_get() or torch._guards.TracingContext.try_get()
-        self._torchfix_fx_number = _next_of(_spare_numbers if in_a_compile else _numbers)
+        for_a_compile = any(
+            isinstance(each, threads.CompileThread) for each in (self, threading.current_thread())
+        )
+        self._torchfix_fx_number = _next_of(_spare_numbers if in_a_compile or for_a_compile else _numbers)
         yield
 
     edits.register(stream.of_this_thread, _stream_of_this_thread)

@@ -123,6 +123,21 @@ def test_a_module_can_warm_its_model_up_as_it_is_imported(python, script):
     assert python("import application").stdout == "False True True\n"
 
 
+def test_compiles_leave_the_seeds_of_thread_streams_alone(python):
+    program = """
+    import threading, torch, torchfix_fx
+    torch.manual_seed(0)
+    torch.compile(lambda x: x + 1, backend="eager")(torch.ones(1))
+    assert torchfix_fx.wait_for_compiles(100)
+    threading.Thread(target=lambda: print(torch.initial_seed())).start()
+    """
+    seeds = [
+        python(program, TORCHFIX_FX_ENABLE=f"thread-streams{more}").stdout
+        for more in ("", ",background-compile")
+    ]
+    assert seeds[0] == seeds[1] != ""
+
+
 def test_nothing_is_loaded_until_it_is_asked_for(python):
     python("""
     import sys, torch, torchfix_fx

@@ -13,6 +13,10 @@ from torchfix_fx.native import RLock, thread_id
 needs_own_backward: list[Callable[[], bool]] = []
 
 
+class CompileThread(threading.Thread):
+    """It runs a compile in the background. It is the package's, and draws from a random stream of its own."""
+
+
 def has_greenlets() -> bool:
     """Then threading's ids are not those of threads."""
     return threading.get_ident is not thread_id

@@ -588,6 +588,36 @@ def test_a_function_that_the_compile_really_calls_is_called_on_the_callers_threa
     assert mark.__name__ in inline_reasons()[0]
 
 
+def test_so_is_an_autograd_function_that_is_allowed_in_the_graph(inline_reasons):
+    @torch.compiler.allow_in_graph
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * getattr(state, "scale", 1)
+
+    state = threading.local()
+    state.scale = 3
+    fast = compile_in_background(lambda x: Scale.apply(x), backend="aot_eager")
+    assert torch.equal(rounds(3, lambda: fast(X)), X * 3)
+    assert "allow_in_graph" in inline_reasons()[0]
+
+
+def test_a_librarys_constant_function_is_called_in_the_background():
+    transformers = pytest.importorskip("transformers")
+    is_new, backend = transformers.utils.import_utils.is_torch_greater_or_equal, in_the_background()
+    fast = compile_in_background(lambda x: x * is_new("2.0"), backend=backend, fullgraph=True)
+    assert torch.equal(rounds(2, lambda: fast(X)), X)
+    backend.expect(compiles=1, runs=1)
+
+
+def test_a_compile_is_not_taken_for_a_victim_of_a_seed(held):
+    before = torchfix_fx.report()["counts"].get("seed-set", 0)
+    compile_in_background(double, backend=held)(X)
+    wait(held.began)
+    torch.manual_seed(12345)
+    assert torchfix_fx.report()["counts"].get("seed-set", 0) == before
+
+
 def test_the_compile_reads_no_gradient(monkeypatch):
     """zero_grad() may be freeing it."""
     model, backend, readers = torch.nn.Linear(3, 3), in_the_background("aot_eager"), []

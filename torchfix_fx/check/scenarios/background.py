@@ -8,12 +8,14 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch._dynamo.comptime import comptime
 
 import torchfix_fx
 from torchfix_fx.check.harness import (
     WAIT_SECONDS,
     Backend,
     Pause,
+    Task,
     beside,
     expect,
     expect_close,
@@ -86,3 +88,20 @@ def dynamic_number_moves_during_a_compile() -> None:
     for _ in range(2):
         expect_close(compiled(X), X + 11)
     backend.expect(compiles=1, runs=2)
+
+
+@scenario("steady-compiles", symptom="wrong values|Guard failed")
+def number_changes_between_two_reads_of_a_trace() -> None:
+    def change(_: object) -> None:
+        Task(setattr, state, "scale", 10).result()
+
+    def scale_twice(x: Any) -> Any:
+        x = x * state.scale
+        comptime(change)
+        return x + state.scale
+
+    needs(torch.__version__ >= "2.7", "torch 2.7 or later")
+    state, compiled = SimpleNamespace(scale=2), torch.compile(scale_twice, backend="eager")
+    idle_thread()
+    compiled(X)
+    expect_close(compiled(X), X * 10 + 10)

@@ -300,6 +300,11 @@ def eager_call_under_a_stance_rewinds_no_stream() -> None:
             expect_close(compiled(X[:1]), X[:1] + 1)
 
     _expect_no_rewind(call_with_a_new_shape)
+    with mock.patch("random.setstate"):
+        call_with_a_new_shape()
+    state, drawn = random.getstate(), random.random()
+    random.setstate(state)
+    expect(random.random() == drawn, "the program's own rewind was skipped")
 
 
 @scenario()

@@ -14,6 +14,7 @@ import torch
 
 from torchfix_fx.editing import AroundHook, Edits
 from torchfix_fx.isolation import compiling_threads, frames
+from torchfix_fx.isolation.threads import CompileThread
 from torchfix_fx.native import mutex
 from torchfix_fx.patches.dynamo.seed_watch import is_on_the_shared_stream
 from torchfix_fx.recording import activities, journal, places
@@ -46,6 +47,7 @@ def _likeliest_victim(threads: list[threading.Thread] | None = None) -> threadin
     if threads is None:
         callers = compiling_threads.others()
         threads = [each for each in threading.enumerate() if each in used or each.ident in callers]
+    threads = [each for each in threads if not isinstance(each, CompileThread)]
     threads = sorted(threads, key=lambda each: -used.get(each, 0))
     return next(
         (each for each in threads if each is not threading.current_thread() and not _only_waits(each)), None
