@@ -2,7 +2,7 @@
 
     python benchmarks/cold_server.py --plot docs/cold-server.png       # MiniLM on the CPU; the plot needs matplotlib
     python benchmarks/cold_server.py --freeze --clients 8
-    python benchmarks/cold_server.py --device cuda --models 4
+    python benchmarks/cold_server.py --device cuda --models 4 --seconds 5     # only the first answers
 
 Each side has a new process and an empty Inductor cache. Requests of changing lengths come at a fixed rate, whether
 or not the earlier ones have been answered, and a request's latency counts from when it was due. The eager figures are
@@ -27,7 +27,7 @@ import torchfix_fx
 
 MINILM = {"hidden_size": 384, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 1536}
 BATCH, LENGTHS = 2, (24, 16, 40, 32)
-SECONDS_APART, LONGEST_SECONDS, COMPILED_IN_A_ROW = 0.1, 400, 40
+SECONDS_APART, COMPILED_IN_A_ROW = 0.1, 40
 # Each with its value of TORCHFIX_FX_DISABLE.
 SIDES = {"torch.compile": "1", "compile_in_background": "0"}
 
@@ -69,7 +69,7 @@ def serve(options):
             time.sleep(max(0, due - time.perf_counter()))
             requests += [pool.submit(answer, compiled, len(requests) + each, due) for each in range(at_once)]
             latest = [each.result()["way"] for each in requests if each.done()][-COMPILED_IN_A_ROW:]
-            if due - began > LONGEST_SECONDS or latest.count("compiled") == COMPILED_IN_A_ROW:
+            if due - began > options.seconds or latest.count("compiled") == COMPILED_IN_A_ROW:
                 break
     median = statistics.median(each["seconds"] for each in eager)
     print(json.dumps({"eager": median, "at_once": at_once, "requests": [each.result() for each in requests]}))
@@ -122,6 +122,7 @@ def main():
     )
     parser.add_argument("--models", type=int, default=1, help="each has a thread, and a request every 100 ms")
     parser.add_argument("--freeze", action="store_true", help="call gc.freeze() before the first request")
+    parser.add_argument("--seconds", type=float, default=400, help="send no request later than this")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--plot", metavar="FILE")
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._dynamo.comptime import comptime
 
 import torchfix_fx
 from torchfix_fx.check.harness import (
@@ -92,6 +91,8 @@ def dynamic_number_moves_during_a_compile() -> None:
 
 @scenario("steady-compiles", symptom="wrong values|Guard failed")
 def number_changes_between_two_reads_of_a_trace() -> None:
+    from torch._dynamo.comptime import comptime
+
     def change(_: object) -> None:
         Task(setattr, state, "scale", 10).result()
 
