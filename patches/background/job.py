@@ -140,12 +140,11 @@ class Job(Check):
             raise NeedsCaller("it reads a threading.local")
         if name.endswith(".grad") and (value is None or issubclass(type(value), torch.Tensor)):
             raise NeedsCaller("it reads a gradient, which the program may free meanwhile")
+        if issubclass(type(value), torch.optim.Optimizer):
+            raise NeedsCaller("compiling an optimizer's step changes the optimizer")
         # Its body runs in the compile, where it could read the wrong thread's state.
-        if (
-            callable(value)
-            and torch._dynamo.trace_rules.is_callable_allowed(value)
-            and is_the_programs(value)
-        ):
+        is_allowed = callable(value) and torch._dynamo.trace_rules.is_callable_allowed(value)
+        if is_allowed and is_the_programs(value):
             raise NeedsCaller("tracing it would call a function that is marked allow_in_graph")
 
     def guard_identity_of(self, value: object) -> None:
