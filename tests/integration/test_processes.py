@@ -6,6 +6,8 @@ import re
 
 import pytest
 
+from torchfix_fx.isolation import gil
+
 RANK = """
     import torch, torch.distributed as distributed
     distributed.init_process_group("gloo")
@@ -133,3 +135,27 @@ def test_a_child_can_use_inductors_pool(python):
     assert os.wait()[1] == 0
     """
     python(program, TORCHINDUCTOR_COMPILE_THREADS="2")
+
+
+@pytest.mark.skipif(not gil.is_on(), reason="it keeps the GIL from the lock's next holder")
+def test_a_child_can_take_a_compile_lock_that_was_changing_hands(python):
+    python("""
+    import os, sys, threading, time, torch, torch._dynamo
+    from torchfix_fx.check.harness import Task
+    lock, deadline = torch._dynamo.convert_frame.compile_lock, time.monotonic() + 60
+
+    def take():
+        lock.acquire()
+
+    sys.setswitchinterval(100)
+    with lock:
+        Task(take).wait_until_inside("take")
+    while lock.acquire(blocking=False):
+        lock.release()
+        assert time.monotonic() < deadline
+    # The waiter has the lock, but needs the GIL to put its name on it.
+    assert "owner=0 " in repr(lock)
+    if os.fork() == 0:
+        os._exit(not lock.acquire(timeout=10))
+    assert os.wait()[1] == 0
+    """)

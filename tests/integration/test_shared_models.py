@@ -38,3 +38,53 @@ def test_overlapping_calls_are_reported_unless_they_are_kept_apart(enabled, pyth
         "a switch before a call": ["adapter-switched"],
         **({} if enabled else cured),
     }
+
+
+def test_a_peft_model_compiles_in_the_background_after_a_disabled_block(python):
+    program = """
+    import torch, torchfix_fx
+    from torchfix_fx.check.scenarios.shared_models import ROWS, model_with_two_adapters
+    torch.set_grad_enabled(False)
+    model = model_with_two_adapters()
+    with model.disable_adapter():
+        model(ROWS)
+    fast = torchfix_fx.compile_in_background(
+        lambda x: (model(x), torch.compiler.is_dynamo_compiling()), backend="eager"
+    )
+    for is_compiled in (False, True):
+        answer, was_compiled = fast(ROWS)
+        assert torch.equal(answer, model(ROWS)) and was_compiled == is_compiled
+        assert torchfix_fx.wait_for_compiles(100)
+    """
+    python(program, TORCHFIX_FX_ENABLE="shared-models")
+
+
+@pytest.mark.parametrize("enabled", ["", "shared-models"])
+def test_one_request_at_a_time_finds_a_pipeline_as_on_stock_diffusers(enabled, python):
+    program = """
+    import copy, torch
+    from torchfix_fx.check.harness import Task
+    from torchfix_fx.check.scenarios.shared_models import small_pipeline
+
+    # A class's default stays readable on the class.
+    pipeline = small_pipeline()
+    type(pipeline)._guidance_scale = 5.0
+    pipeline(2, 1.0)
+    print(type(pipeline)._guidance_scale, pipeline._guidance_scale)
+
+    # A shallow copy doesn't take the options of its original's call.
+    pipeline = small_pipeline()
+    pipeline(2, 1.0)
+    twin = copy.copy(pipeline)
+    pipeline(2, 7.0, lambda: print(twin._guidance_scale))
+
+    # A call that a helper makes starts from the scheduler as its parent has it now.
+    def call_from_a_helper():
+        pipeline.scheduler.marker = "set during the call"
+        Task(pipeline, 2, 1.0, lambda: print(getattr(pipeline.scheduler, "marker", None))).result()
+        pipeline._interrupt = True
+
+    pipeline(2, 1.0, call_from_a_helper)
+    """
+    printed = python(program, TORCHFIX_FX_ENABLE=enabled).stdout
+    assert printed.splitlines() == ["5.0 1.0", "1.0", "set during the call"]

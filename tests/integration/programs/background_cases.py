@@ -11,6 +11,7 @@ import weakref
 
 import pytest
 import torch
+import torch._dynamo
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
@@ -599,6 +600,23 @@ def test_so_is_an_autograd_function_that_is_allowed_in_the_graph(inline_reasons)
     state.scale = 3
     fast = compile_in_background(lambda x: Scale.apply(x), backend="aot_eager")
     assert torch.equal(rounds(3, lambda: fast(X)), X * 3)
+    assert "allow_in_graph" in inline_reasons()[0]
+
+
+@pytest.mark.skipif(not hasattr(torch._dynamo, "nonstrict_trace"), reason="needs nonstrict_trace")
+def test_so_is_a_marked_method(inline_reasons):
+    class Model(torch.nn.Module):
+        @torch._dynamo.nonstrict_trace
+        def scale(self, x):
+            return x * getattr(state, "scale", 1)
+
+        def forward(self, x):
+            return self.scale(x) + 1
+
+    state = threading.local()
+    state.scale = 3
+    fast = compile_in_background(Model(), backend="aot_eager")
+    assert torch.equal(rounds(3, lambda: fast(X)), X * 3 + 1)
     assert "allow_in_graph" in inline_reasons()[0]
 
 
