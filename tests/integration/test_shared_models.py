@@ -56,7 +56,7 @@ def test_a_peft_model_compiles_in_the_background_after_a_disabled_block(python):
         assert torch.equal(answer, model(ROWS)) and was_compiled == is_compiled
         assert torchfix_fx.wait_for_compiles(100)
     """
-    python(program, TORCHFIX_FX_ENABLE="shared-models")
+    assert "in the call" not in python(program, TORCHFIX_FX_ENABLE="shared-models").stderr
 
 
 @pytest.mark.parametrize("enabled", ["", "shared-models"])
