@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torchfix_fx.flex import compiled_flex_attention
     from torchfix_fx.streams import random_stream
 
-__version__ = "0.2.3"
+__version__ = "0.3.0"
 __all__ = [
     "PatchError",
     "apply",
