@@ -48,6 +48,13 @@ def test_strict_status_fails_when_off_or_stood_down(command):
     assert "guard:json:absent stood down" in done.stdout.splitlines()[0]
 
 
+def test_status_goes_on_if_a_guards_module_raises(script, command):
+    script("raise KeyError('MODEL_PATH')", "service.py")
+    done = command("status", "--strict", TORCHFIX_FX_GUARD="service:get")
+    assert "importing service raised KeyError('MODEL_PATH')" in done.stderr
+    assert ["guard:service:get", "waiting"] in [line.split()[:2] for line in done.stdout.splitlines()]
+
+
 @pytest.mark.parametrize("variable", ["DISABLE", "ENABLE", "ONLY", "GUARD"])
 def test_strict_status_fails_on_a_name_that_it_does_not_know(variable, command):
     done = command("status", "--strict", status=1, **{f"TORCHFIX_FX_{variable}": "fx-hoks"})

@@ -193,6 +193,23 @@ def test_the_report_survives_a_sudden_end(ending, python, tmp_path):
     assert json.loads(report.read_text())["counts"]["trace"] == 30
 
 
+def test_os_exit_can_be_the_target_of_a_spawned_process(script, command):
+    code = """
+        import multiprocessing, os
+        if __name__ == "__main__":
+            process = multiprocessing.get_context("spawn").Process(target=os._exit, args=[3])
+            process.start()
+            process.join(60)
+            print(process.exitcode)
+    """
+    assert command("run", script(code)).stdout == "3\n"
+
+
+def test_a_shell_script_is_found_in_the_current_folder(script, command, tmp_path):
+    (tmp_path / script("#!/bin/sh\necho started", "job.sh")).chmod(0o755)
+    assert command("run", "job.sh").stdout == "started\n"
+
+
 def test_json_goes_to_stdout(script, command):
     done = command("run", "--json", "-", script("import torch; torch.fx.symbolic_trace(lambda x: x)"))
     assert json.loads(done.stdout)["counts"]["trace"] == 1

@@ -53,6 +53,18 @@ def test_the_handlers_look_the_same(way, script, start):
 
 
 @pytest.mark.parametrize("way", WAYS)
+def test_a_signal_that_the_program_blocks_waits_for_it(way, script, start):
+    code = """
+        import os, signal, torch
+        print(signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM]))
+        os.kill(os.getpid(), signal.SIGTERM)
+        print(signal.sigtimedwait([signal.SIGTERM], 60).si_signo == signal.SIGTERM)
+    """
+    process = start(*WAYS[way][0], script(code), **WAYS[way][1])
+    assert process.communicate(timeout=120)[0] == "set()\nTrue\n"
+
+
+@pytest.mark.parametrize("way", WAYS)
 def test_signals_reach_a_program_that_waits_in_cpp(way, script, start, ready, eventually, tmp_path):
     code = """
         import os, torch

@@ -144,7 +144,8 @@ def _command(options: argparse.Namespace) -> list[str]:
     if _is_python_script(Path(program[0])):
         return [sys.executable, "--", *program]
     # This environment's commands come first: they are the ones that have the package.
-    found = shutil.which(program[0], path=sysconfig.get_path("scripts")) or shutil.which(program[0])
+    folders = [sysconfig.get_path("scripts"), *os.get_exec_path(), os.getcwd()]
+    found = shutil.which(program[0], path=os.pathsep.join(folders))
     if found is None:
         raise CannotStart(f"there is no script or command {program[0]!r}")
     return [found, *program[1:]]

@@ -84,8 +84,12 @@ def _import_what_patches_wait_for(other_libraries: bool) -> None:
     for each in torchfix_fx.status()["patches"]:
         patch = lifecycle.patches[each["name"]]
         if each["state"] == "waiting" and (other_libraries or patch.subject != "libraries"):
-            with suppress(ImportError):  # It isn't installed, so its patch goes on waiting.
+            try:
                 importlib.import_module(patch.after)
+            except ImportError:  # It isn't installed, so its patch goes on waiting.
+                pass
+            except Exception as error:
+                print(f"torchfix-fx: importing {patch.after} raised {error!r}", file=sys.stderr)
     importlib.import_module("torch._inductor.compile_fx")  # It brings the rest of Inductor.
 
 

@@ -10,8 +10,8 @@ from contextlib import suppress
 from torchfix_fx import events
 from torchfix_fx.editing import faults
 from torchfix_fx.isolation import forks, frames, progress, threads
-from torchfix_fx.native import allocate_lock, start_thread
-from torchfix_fx.recording import activities, places, process
+from torchfix_fx.native import allocate_lock
+from torchfix_fx.recording import activities, own_threads, places, process
 from torchfix_fx.recording.activities import Activity, Wait
 from torchfix_fx.recording.journal import printable
 
@@ -43,7 +43,7 @@ def _doing(activity: Activity) -> str:
 
 
 def in_the_background(function: Callable[..., None], *arguments: object) -> None:
-    start_thread(faults.with_fallback(events.WATCHING, function, faults.nothing), arguments)
+    own_threads.start(faults.with_fallback(events.WATCHING, function, faults.nothing), *arguments)
 
 
 def describe_stalls(seconds: float) -> None:

@@ -19,8 +19,8 @@ from typing import Any, NoReturn
 from torchfix_fx import events
 from torchfix_fx.editing import faults
 from torchfix_fx.isolation import forks
-from torchfix_fx.native import allocate_lock, mutex, start_thread, thread_id
-from torchfix_fx.recording import journal
+from torchfix_fx.native import allocate_lock, mutex, thread_id
+from torchfix_fx.recording import journal, own_threads
 
 TICK_SECONDS = 0.25
 WAIT_SECONDS, WAIT_AT_EXIT_SECONDS = 1.0, 30.0
@@ -38,7 +38,7 @@ class _Saver:
             self.bell.acquire()
         self.is_ending = self.is_behind = False
         self.saved: object = None
-        self.thread = start_thread(self._run, ())
+        self.thread = own_threads.start(self._run)
 
     def save_and_wait(self, seconds: float) -> None:
         can_run = self.pid == os.getpid() and not sys.is_finalizing()
@@ -112,4 +112,6 @@ def _finish_before_os_exit() -> None:
         finally:
             stock_exit(status)
 
+    # It is pickled by name, as when it is the target of a spawned process.
+    exit_now.__module__, exit_now.__qualname__ = "os", "_exit"
     os._exit = exit_now
