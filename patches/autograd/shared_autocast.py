@@ -35,17 +35,22 @@ def _write_precision(manager: Any, saved: tuple[bool, Any, bool]) -> None:
 precision = OwnSetting(read_precision, _write_precision)
 
 
+def _restore_own_precision(autocast_instance: Any) -> AroundHook:
+    # A subclass with an exit of its own may restore something else.
+    if not type(autocast_instance).__exit__.__module__.startswith("torch."):
+        return None
+    precision.save(autocast_instance)
+    try:
+        yield
+    finally:
+        precision.restore(autocast_instance)
+
+
 def apply(edits: Edits) -> None:
-    @edits.surround(torch.amp.autocast_mode.autocast_decorator, part="autocast_instance")
-    def restore_own_precision(autocast_instance: Any) -> AroundHook:
-        # A subclass with an exit of its own may restore something else.
-        if not type(autocast_instance).__exit__.__module__.startswith("torch."):
-            return None
-        precision.save(autocast_instance)
-        try:
-            yield
-        finally:
-            precision.restore(autocast_instance)
+    module = torch.amp.autocast_mode
+    edits.surround_in_decorator(
+        module.autocast_decorator, "autocast_instance", module.autocast, _restore_own_precision
+    )
 
 
 TARGETS = [

@@ -1,4 +1,4 @@
-"""The three changes that can be made to a function's syntax tree.
+"""The changes that can be made to a function's syntax tree.
 
 Each puts one placeholder string into the tree, which rewrite.py replaces with the change's `constant`.
 
@@ -175,7 +175,7 @@ except {hook!r}.Return as {run}_return:
         for part in parts:
             _replace(definition, part, self._around([part], placeholder, part))
 
-    def _around(self, body: list[Any], placeholder: str, place: Any) -> ast.Try:
+    def _around(self, body: list[Any], placeholder: str, place: Any) -> ast.stmt:
         run = f"{placeholder}_run"
 
         def connect(node: Any) -> Any:
@@ -192,13 +192,42 @@ except {hook!r}.Return as {run}_return:
                 node.value = _place(ast.Call(keep, [here, node.value], []), node.lineno)
             return node
 
-        frame: Any = parse(self.TEMPLATE.format(hook=placeholder, arguments=self.arguments, run=run)).body[0]
+        frame = self._frame(placeholder, run, place)
+        frame.body[0].body = _each(body, connect)
+        return frame
+
+    def _frame(self, placeholder: str, run: str, place: Any) -> Any:
+        text = self.TEMPLATE.format(hook=placeholder, arguments=self.arguments, run=run, part=self.part)
+        frame: Any = parse(text).body[0]
         for node in ast.walk(frame):
             # Nodes with no line, such as Load, are shared by all trees in the process.
             if "lineno" in node._attributes:
                 _place(node, place.lineno)
-        frame.body[0].body = _each(body, connect)
         frame.end_lineno = frame.body[0].end_lineno = place.end_lineno  # Later changes go by a node's lines.
+        return frame
+
+
+class SurroundInDecorator(Surround):
+    """Puts a hook around a `with` statement in a decorator's closure, which becomes a function of the program's.
+
+    Copies of that code are handed to Dynamo, so it can hold no object of ours. It looks for the hook on the
+    statement's context manager, and does without if none is there. The hook can't give a `Return`.
+    """
+
+    ATTRIBUTE = "_torchfix_fx_hook"
+    TEMPLATE = """
+if not torch.compiler.is_dynamo_compiling() and ({run} := getattr({part}, {hook!r}, None)):
+    with {run}.run([{arguments}]): pass
+else: pass
+"""
+
+    def __init__(self, rank: int, hook: Hook, part: str) -> None:
+        super().__init__(rank, hook, part)
+        self.constant = self.ATTRIBUTE
+
+    def _around(self, body: list[Any], placeholder: str, place: Any) -> ast.stmt:
+        frame = self._frame(placeholder, f"{placeholder}_hook", place)
+        frame.body[0].body, frame.orelse = body, body.copy()
         return frame
 
 

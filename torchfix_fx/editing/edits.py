@@ -9,7 +9,7 @@ from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, TypeVar
 
 from torchfix_fx.editing import faults, modules, rewrite
-from torchfix_fx.editing.changes import Change, Relocate, Rename, Surround, meaning_of
+from torchfix_fx.editing.changes import Change, Relocate, Rename, Surround, SurroundInDecorator, meaning_of
 from torchfix_fx.editing.functions import (
     code_tree,
     functions_in,
@@ -130,6 +130,15 @@ class Edits:
             self._recompile(function, Surround(self.rank, Hook(hook, self.patch), part, names))
 
         return decorate
+
+    def surround_in_decorator(
+        self, decorator: Any, part: str, kind: type, hook: Callable[..., AroundHook]
+    ) -> None:
+        """Run a generator around `with part:`, where `part` is a `kind`, in the functions that a decorator makes."""
+        self.check(decorator)
+        change = SurroundInDecorator(self.rank, Hook(hook, self.patch), part)
+        self.set(kind, change.ATTRIBUTE, change.hook)
+        self._recompile(decorator, change)
 
     def redirect(self, function: Any, names: Mapping[str, object]) -> None:
         """Inside this one function, make each (dotted) name mean the given object.

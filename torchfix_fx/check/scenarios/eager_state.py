@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import ctypes
 import io
+import marshal
 import shutil
 import sys
 import tempfile
 import threading
 from pathlib import Path
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any
 
 import torch
 
 from torchfix_fx.check.harness import (
+    Backend,
     Pause,
     Task,
     beside,
@@ -54,6 +56,17 @@ def cross_two_precisions(exact_part: Any) -> None:
 @scenario("shared-autocast", symptom="went on in")
 def autocast_decorator_restores_each_threads_precision() -> None:
     cross_two_precisions(torch.autocast("cpu", enabled=False)(_call))
+
+
+@scenario("shared-autocast")
+def copy_of_an_autocast_function_compiles() -> None:
+    """cloudpickle makes such a copy when it sends a script's model to a worker."""
+    function, backend = torch.autocast("cpu", torch.bfloat16)(lambda x: x[None] @ x[:, None]), Backend()
+    code = marshal.loads(marshal.dumps(function.__code__))
+    copy = FunctionType(code, function.__globals__, closure=function.__closure__)
+    for each in (copy, torch.compile(copy, backend=backend, fullgraph=True)):
+        expect(each(X).dtype == torch.bfloat16, "it didn't run in bfloat16")
+    backend.expect(compiles=1, runs=1)
 
 
 @scenario(limit=True, symptom="went on in")
