@@ -63,7 +63,7 @@ PATCHES = [
     Patch("make-fx-state", "fx", after="torch", table=GLOBALS, requires=[OWN_BACKWARD], completed_by=UNSEEN),
     Patch("node-metadata", "fx", after="torch", requires=[OWN_BACKWARD, HELPERS], completed_by=UNSEEN,
           matters=WITH_THREADS),
-    Patch("dispatch-state", "fx", after="torch", table=GLOBALS, requires=[OWN_BACKWARD], completed_by=UNSEEN),
+    Patch("dispatch-state", "fx", after="torch", requires=[OWN_BACKWARD], completed_by=UNSEEN),
     Patch("dispatch-cache", "fx", after="torch", completed_by=UNSEEN),
     Patch("operator-lookup", "fx", after=DYNAMO, completed_by=UNSEEN),
     Patch("graph-module-state", "fx", after=DYNAMO, table=GLOBALS, requires=[OWN_BACKWARD], completed_by=UNSEEN),

@@ -146,6 +146,8 @@ FINGERPRINTS: dict[str, list[str]] = {
         "torch._ops:mode_stack_state_for_pre_dispatch af323707b80a",
         "torch.utils._python_dispatch:TorchDispatchMode.__enter__ 8c99923fac07",
         "torch.utils._python_dispatch:TorchDispatchMode.__exit__ 507f9a2d60eb",
+        "torch.utils._python_dispatch:TorchDispatchMode.__init__ 6de6d2de964d",
+        "torch.utils._python_dispatch:TorchDispatchMode._lazy_init_old_dispatch_mode_flags 4593641a68b8",
         "torch.utils._python_dispatch:_set_in_torch_dispatch_mode 6354c4f499f9",
         "torch.utils._python_dispatch:is_in_any_mode_without_ignore_compile_internals 436af953c27c",
         "torch.utils._python_dispatch:is_in_torch_dispatch_mode 6fdc5b4b29f0"

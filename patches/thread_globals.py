@@ -9,11 +9,9 @@ from types import SimpleNamespace
 from typing import Any
 
 from torchfix_fx.editing import Target
-from torchfix_fx.editing.probe import resolve
 from torchfix_fx.isolation.thread_values import as_found, empty, false, none, per_thread, seldom_true
 
 FX, MAKE_FX = "torch.fx._symbolic_trace", "torch.fx.experimental.proxy_tensor"
-MODES, FAKE_KERNELS = "torch.utils._python_dispatch", "torch._library.fake_impl"
 LAZY, COMPILER, UTILS = "torch.fx._lazy_graph_module", "torch.compiler", "torch._dynamo.utils"
 SERDE, ONNX = "torch._export.serde.serialize", "torch.onnx._internal.exporter._flags"
 
@@ -48,26 +46,6 @@ ROWS: dict[str, tuple[Any, ...]] = {
         Target(f"{MAKE_FX}:ORIGINAL_ATEN", until="2.12", idle=none),
         Target(f"{MAKE_FX}:_set_make_fx_tracer", "tracer"),
         Target(f"{MAKE_FX}:decompose", "decomposition_table", until="2.12"),
-    ),
-    "dispatch-state": (
-        """Keeps the Python side of dispatch modes per thread, as their C++ stack already is.
-
-        Symptom: functions are skipped by Dynamo for good, or a mode is reported active for good, after another
-            thread used a TorchDispatchMode; export fails beside a compile; a fake kernel gets the wrong context.
-        Cause: the "in a mode" flags, the pre-dispatch mode stack and the fake kernel's context are globals.
-        Upstream: Dynamo stopped reading the flags in torch 2.11; the rest remains.
-        Remove: when torch keeps those flags, that stack and that context per thread.""",
-        Target(f"{MODES}:_is_in_torch_dispatch_mode", idle=false),
-        Target(f"{MODES}:_is_in_non_infra_torch_dispatch_mode", idle=false),
-        Target(f"{MODES}:_is_in_any_mode_without_ignore_compile_internals", since="2.9", idle=false),
-        Target("torch._ops:_mode_stack_state_for_pre_dispatch", idle=empty),
-        Target(f"{FAKE_KERNELS}:global_ctx_getter", idle=lambda _: resolve(f"{FAKE_KERNELS}:get_none")),
-        Target(f"{MODES}:is_in_torch_dispatch_mode", "include_infra_modes"),
-        Target(f"{MODES}:TorchDispatchMode.__enter__", "self"),
-        Target(f"{MODES}:TorchDispatchMode.__exit__", "self, exc_type, exc_val, exc_tb"),
-        Target("torch._ops:mode_stack_state_for_pre_dispatch", ""),
-        Target(f"{FAKE_KERNELS}:set_ctx_getter", "ctx_getter"),
-        Target(f"{FAKE_KERNELS}:get_none", ""),
     ),
     "graph-module-state": (
         """Keeps a compile's special way of building GraphModules from applying to other threads' GraphModules.

@@ -9,6 +9,7 @@ Locks: none.
 """
 
 import weakref
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -42,3 +43,20 @@ class OwnSetting(ThreadLocal):
             value = values.pop() if self.keeps_a_stack else values[-1]
             if self.read(manager) != value:
                 self.write(manager, value)
+
+
+class OwnFlagStack(ThreadLocal):
+    """Takes the place of a deque on which a manager saves a per-thread flag. It is pickled and copied as a deque."""
+
+    def __init__(self) -> None:
+        self.saved: deque[bool] = deque()
+
+    def append(self, flag: bool) -> None:
+        self.saved.append(flag)
+
+    def pop(self) -> bool:
+        """A thread that ends another's block has saved nothing."""
+        return self.saved.pop() if self.saved else False
+
+    def __reduce__(self) -> Any:
+        return deque, (list(self.saved),)

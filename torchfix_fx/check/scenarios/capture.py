@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import math
 import threading
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -123,6 +124,24 @@ def compile_during_dispatch_mode() -> None:
 def crossed_dispatch_modes() -> None:
     with beside(activities.dispatch_mode) as finish:
         activities.dispatch_mode(finish)
+    expect(not _python_dispatch.is_in_torch_dispatch_mode(), "a mode is still reported active")
+    warm_call()
+
+
+@scenario("dispatch-state")
+def threads_share_a_dispatch_mode() -> None:
+    class Passive(_python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return func(*args, **kwargs or {})
+
+    def enter(pause: Pause) -> None:
+        with mode:
+            pause()
+
+    mode = Passive()
+    # A mode enters itself again to see the operators of a decomposition.
+    with ExitStack() as other_thread, mode, mode:
+        other_thread.enter_context(beside(enter))
     expect(not _python_dispatch.is_in_torch_dispatch_mode(), "a mode is still reported active")
     warm_call()
 
