@@ -16,8 +16,8 @@ from torchfix_fx.patches.threads import helpers
 MODULE = "multiprocessing.pool"
 
 
-def _as_job(pool: object, function: Any) -> Any:
-    if not callable(function) or not isinstance(pool, sys.modules[MODULE].ThreadPool):
+def _as_job(function: Any) -> Any:
+    if not callable(function):
         return function
     handover = blocks.Handover()
 
@@ -30,18 +30,22 @@ def _as_job(pool: object, function: Any) -> Any:
 
 
 def apply(edits: Edits) -> None:
-    pool = sys.modules[MODULE].Pool
+    pool, thread_pool = sys.modules[MODULE].Pool, sys.modules[MODULE].ThreadPool
     stock_apply, stock_tasks = pool.apply_async, pool._guarded_task_generation
 
     # The callbacks too, since joblib submits its next jobs from them.
     @edits.replace(pool, "apply_async")
     def apply_async(self: object, *args: Any, **kwargs: Any) -> object:
-        options = {name: _as_job(self, each) for name, each in kwargs.items()}
-        return stock_apply(self, *(_as_job(self, each) for each in args), **options)
+        if not isinstance(self, thread_pool):
+            return stock_apply(self, *args, **kwargs)
+        options = {name: _as_job(each) for name, each in kwargs.items()}
+        return stock_apply(self, *map(_as_job, args), **options)
 
     @edits.replace(pool, "_guarded_task_generation")  # Every kind of map goes through it.
     def tasks(self: object, job: object, func: object, *args: Any, **kwargs: Any) -> object:
-        return stock_tasks(self, job, _as_job(self, func), *args, **kwargs)
+        return stock_tasks(
+            self, job, _as_job(func) if isinstance(self, thread_pool) else func, *args, **kwargs
+        )
 
 
 TARGETS = [Target(f"{MODULE}:Pool.apply_async"), Target(f"{MODULE}:Pool._guarded_task_generation")]

@@ -85,6 +85,37 @@ def test_from_pretrained_can_be_sent_to_a_process_without_the_package(python):
     python(code, TORCHFIX_FX_DISABLE="1")
 
 
+@pytest.mark.parametrize("disabled", ["0", "1"])
+def test_a_model_with_an_autocast_decorator_compiles_in_the_worker_that_it_is_sent_to(disabled, python):
+    pytest.importorskip("cloudpickle")
+    python("""
+        import cloudpickle, pathlib, torch
+        class Model(torch.nn.Linear):
+            @torch.autocast("cpu", dtype=torch.bfloat16)
+            def forward(self, x):
+                return torch.nn.functional.linear(x, self.weight), torch.compiler.is_dynamo_compiling()
+        pathlib.Path("model").write_bytes(cloudpickle.dumps(Model(2, 2)))
+    """)
+    code = """
+        import pathlib, pickle, torch
+        saved = pathlib.Path("model").read_bytes()
+        result, was_compiled = torch.compile(pickle.loads(saved), backend="eager", fullgraph=True)(torch.ones(2))
+        assert result.dtype == torch.bfloat16 and was_compiled
+    """
+    python(code, TORCHFIX_FX_DISABLE=disabled)
+
+
+def test_a_thread_pool_whose_module_a_test_has_dropped(python):
+    program = """
+        import sys, torch
+        from multiprocessing.pool import ThreadPool
+        del sys.modules["multiprocessing.pool"]  # As the end of a mock.patch.dict(sys.modules) does.
+        with ThreadPool(1) as pool:
+            assert pool.apply_async(abs, [-1]).get(60) == 1
+    """
+    assert "torchfix-fx" not in python(program).stderr
+
+
 def test_transformers_generate_from_a_thread_pool(python):
     pytest.importorskip("transformers")
     python("""

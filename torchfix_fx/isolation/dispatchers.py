@@ -8,7 +8,8 @@ A slot is such a place, as `builtins.max` or `nn.Module.__call__`. It holds a di
 Guarantees: the last override to end puts the original back, in whatever order they end. A dispatcher that somebody
     has stored goes on working, also for later overrides. What a program assigns over one becomes the original.
 Locks: writers hold the overrides' lock. Readers take none.
-Not handled: `vars(nn.Module)["__call__"]` shows the dispatcher meanwhile.
+Not handled: `vars(nn.Module)["__call__"]` shows the dispatcher meanwhile. A thread that saves that method and
+    puts it back removes the dispatcher.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ import math
 import operator
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from torchfix_fx.editing.modules import PassesForModule
@@ -36,6 +37,10 @@ _math_slots: dict[str, Slot] = {}
 
 class Slot:
     """A module's global, or a class's method."""
+
+    # Other threads then find the dispatcher on the class too, so that one which saves the method and puts it back
+    # doesn't remove the dispatcher. It can't be so for FX's slots, since Dynamo tests those methods' identity.
+    is_often_swapped = False
 
     def __init__(self, owner: Any, name: str) -> None:
         self.owner, self.name, self.users = owner, name, set[Block]()
@@ -104,6 +109,9 @@ class _MathSlot(Slot):
 
 
 class _Math(ModuleType, metaclass=PassesForModule):
+    # Triton lets a kernel name a global whose type `is` ModuleType, or one that has this mark.
+    __triton_builtin__ = True
+
     def __getattribute__(self, name: str) -> Any:
         if name == "__dict__":
             view = View(MATH, Slot.to_call)
@@ -160,7 +168,11 @@ class Dispatcher:
         return slot_of(self).to_call()
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        target = slot_of(self).to_call(instance)
+        slot = slot_of(self)
+        target = slot.to_call(instance)
+        may_be_put_back = instance is None and slot.is_often_swapped and slot.users
+        if may_be_put_back and target is slot.original and type(target) is FunctionType:
+            return self
         return target.__get__(instance, owner) if hasattr(type(target), "__get__") else target
 
     def __getattribute__(self, name: str) -> Any:

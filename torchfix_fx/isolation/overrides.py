@@ -56,7 +56,8 @@ class _Swaps(Overrides):
         with overrides_lock:
             if (id(owner), name) not in self.swapped:
                 found = slot_at(owner, name).resolve()
-                self.swapped[id(owner), name] = (self.put(owner, name, value), found)
+                slot = self.put(owner, name, value)
+                self.swapped[id(owner), name], slot.is_often_swapped = (slot, found), True
                 return
             slot, found = self.swapped[id(owner), name]
             self.values[slot] = value = original_of(value)  # A dispatcher was saved during some override.

@@ -24,6 +24,7 @@ from torchfix_fx.check.harness import (
     expect_close,
     expect_error,
     idle_thread,
+    library,
     needs,
     scenario,
     warm_call,
@@ -330,3 +331,17 @@ def warm_fullgraph_call_that_logs_neither_rewinds_nor_waits() -> None:
 def _hold_the_compile_lock(pause: Pause) -> None:
     with torch._dynamo.convert_frame.compile_lock:
         pause()
+
+
+@scenario()
+def triton_reads_a_kernel_that_names_math_during_a_trace() -> None:
+    def key_of_a_new_kernel() -> str:
+        def kernel(angle):  # type: ignore[no-untyped-def]  # Triton would look up an annotation.
+            return angle * math.pi
+
+        return triton.jit(kernel).cache_key
+
+    triton = library("triton")
+    alone = key_of_a_new_kernel()
+    with beside(activities.symbolic_trace):
+        expect(key_of_a_new_kernel() == alone, "the kernel got another cache key")

@@ -178,6 +178,27 @@ def accelerate_blocks_cross() -> None:
     _empty_blocks_cross(library("accelerate").init_empty_weights)
 
 
+@scenario("accelerate-loading")
+def another_thread_wraps_register_parameter_by_hand() -> None:
+    """vLLM has a copy of accelerate's block that does so."""
+
+    def build(pause: Pause) -> Any:
+        with accelerate.init_empty_weights():
+            pause()
+            return torch.nn.Linear(2, 2)
+
+    accelerate = library("accelerate")
+    module: Any = torch.nn.Module
+    stock = module.register_parameter
+    with beside(build) as finish:
+        found = module.register_parameter
+        module.register_parameter = lambda *args: found(*args)
+        torch.nn.Linear(2, 2)
+        module.register_parameter = found
+        expect(finish().weight.is_meta, "the block has lost its effect")
+    expect(module.register_parameter is stock, "register_parameter was not put back")
+
+
 @scenario("peft-loading", symptom="a new layer is on meta")
 def peft_blocks_cross() -> None:
     _empty_blocks_cross(library("peft.utils.integrations").init_empty_weights)
