@@ -76,15 +76,24 @@ def _tell_engine() -> None:
     if _broken:
         return
     try:
-        __import__(_ENGINE)
-        sys.modules[_ENGINE].on_import()
-    except Exception as error:  # Whatever went wrong here, the user's import must succeed.
+        _call_engine()
+    except Exception as error:
+        faults = sys.modules.get("torchfix_fx.editing.faults")
+        if isinstance(error, TimeoutError) or (faults and faults.is_interruption(error)):
+            _call_engine()  # The program may carry on, and no later import may come to apply the rest.
+            raise
+        # Whatever else went wrong here, the user's import must succeed.
         import logging
 
         _broken = True
         logging.getLogger("torchfix_fx").warning(
             "torchfix-fx could not start (%r). Set TORCHFIX_FX_DISABLE=1 to turn it off.", error
         )
+
+
+def _call_engine() -> None:
+    __import__(_ENGINE)
+    sys.modules[_ENGINE].on_import()
 
 
 def _is_by_hand(name: object) -> bool:

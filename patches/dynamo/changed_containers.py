@@ -17,7 +17,7 @@ from collections import deque
 from types import MappingProxyType
 from typing import Any
 
-from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, for_the_program
+from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, faults, for_the_program
 from torchfix_fx.log import warn_once
 from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.dynamo.cache_entries import run_uncompiled
@@ -76,7 +76,7 @@ def apply(edits: Edits) -> None:
                 isinstance(failure.error, crashes) and any(_has_changed(*each) for each in read.values())
             ):
                 raise
-            if own.attempt == ATTEMPTS and self._one_graph:
+            if (own.attempt == ATTEMPTS and self._one_graph) or faults.is_interruption(failure.error):
                 raise
         finally:
             own.read = outer

@@ -28,7 +28,7 @@ from typing import Any
 
 import torch
 
-from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, for_the_program
+from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, faults, for_the_program
 from torchfix_fx.native import ThreadLocal
 from torchfix_fx.patches.dynamo.outlines import Number, WithKeys, outline
 
@@ -98,7 +98,9 @@ class _Trace:
             value = eval(name, self.scope, sys.modules[GUARDS]._get_closure_vars())
         except (AttributeError, LookupError):
             return self.note(name, _ABSENT)
-        except Exception:
+        except Exception as error:
+            if faults.is_interruption(error):
+                raise
             return None  # Not a value of the program's: Dynamo has names for its own too.
         return self.note(name, outline(value))
 

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, for_the_program, mentions
+from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, faults, for_the_program, mentions
 from torchfix_fx.editing.probe import in_torch
 from torchfix_fx.isolation import compiling_threads
 from torchfix_fx.native import ThreadLocal, mutex
@@ -123,8 +123,8 @@ def apply(edits: Edits) -> None:
                 if not may_repeat or journal.changes == start.changes:
                     return None
             except Failed as failure:
-                if not (
-                    may_repeat and isinstance(failure.error, Exception) and journal.may_explain_failure(start)
+                if not (may_repeat and journal.may_explain_failure(start)) or faults.is_interruption(
+                    failure.error
                 ):
                     raise
         try:

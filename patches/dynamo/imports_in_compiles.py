@@ -19,10 +19,9 @@ import functools
 import importlib
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
-from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, for_the_program
+from torchfix_fx.editing import AroundHook, Edits, Failed, Return, Target, faults, for_the_program
 from torchfix_fx.isolation import threads
 from torchfix_fx.log import warn_once
 from torchfix_fx.native import ThreadLocal, thread_id
@@ -119,8 +118,12 @@ def _import_outside_the_lock(edits: Edits) -> None:
                 raise
         finally:
             this_thread.can_start_again = outer
-        with suppress(Exception):  # The next attempt meets the error where Dynamo expects it.
+        try:
             stop.do_import()
+        except Exception as error:
+            # The next attempt meets any other error again, where Dynamo expects it.
+            if faults.is_interruption(error):
+                raise
         try:
             this_thread.waited_for |= stop.modules
             return Return(for_the_program(self, frame, cache_entry, frame_state))

@@ -44,13 +44,23 @@ def is_ours(error: BaseException | None, stock: object = None) -> bool:
     """`stock` is the function that the failing code stood in for."""
     if not isinstance(error, Exception) or isinstance(error, _ALWAYS_THE_PROGRAMS) or _was_sent(error):
         return False
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return not (
-        _runs_any(frames, (for_the_program, *layers(stock)))
+    return not (_runs_any(_frames_of(error), (for_the_program, *layers(stock))) or is_interruption(error))
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether a signal handler or a debugger raised it. Dynamo's wrappers of an error keep its traceback."""
+    frames = _frames_of(error)
+    return (
+        not isinstance(error, Exception)
+        or isinstance(error, TimeoutError)
         or any(map(_has_interrupted, frames[1:], frames))
         or _runs_any(frames, _signal_handlers())
         or type(error).__module__ == "bdb"  # A debugger's quit. Under sys.monitoring it is handed no frame.
     )
+
+
+def _frames_of(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 def _signal_handlers() -> Iterator[object]:

@@ -119,6 +119,8 @@ def _surviving_faults() -> Iterator[None]:
     except PatchError:
         raise
     except Exception as error:
+        if faults.is_interruption(error):
+            raise
         stood_down = State(STOOD_DOWN, f"the engine failed with {faults.describe(error)}")
         if not patches:
             patches.update({patch.name: patch for patch in catalogue.PATCHES})
@@ -257,7 +259,7 @@ def _try(patch: Patch, rank: int) -> State:
             comparison.check_that_none_is_missing()
     except BaseException as error:
         edits.undo()
-        if not isinstance(error, Exception):
+        if faults.is_interruption(error):
             raise
         return _stand_down(patch, str(error) if isinstance(error, StandDown) else repr(error), package)
     applied[patch.name] = edits
