@@ -44,7 +44,8 @@ def _finish_importing(name: str) -> None:
 
 
 def _free_cached_properties() -> None:
-    for found in gc.get_objects():
+    """gc.get_objects() would write to every object, and so have the child copy the parent's whole heap."""
+    for found in gc.get_referrers(functools.cached_property):
         if type(found) is functools.cached_property and type(lock := vars(found).get("lock")) is RLock:
             forks.free_if_orphaned(lock)
 

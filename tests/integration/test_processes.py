@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import sys
 
 import pytest
 
@@ -158,4 +159,40 @@ def test_a_child_can_take_a_compile_lock_that_was_changing_hands(python):
     if os.fork() == 0:
         os._exit(not lock.acquire(timeout=10))
     assert os.wait()[1] == 0
+    """)
+
+
+def test_a_child_collects_garbage_if_another_thread_had_paused_that(python):
+    python("""
+    import gc, os, torch
+    from torchfix_fx.check.harness import beside
+    from torchfix_fx.editing.collector import collector_paused
+
+    def pause_the_collector(pause):
+        with collector_paused(), collector_paused():
+            pause()
+
+    threshold = gc.get_threshold()
+    with beside(pause_the_collector):
+        if os.fork() == 0:
+            os._exit(gc.get_threshold() != threshold)
+        assert os.wait()[1] == 0
+    """)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_child_forked_during_a_compile_shares_its_parents_heap(python):
+    python("""
+    import gc, os, re, torch
+    from pathlib import Path
+    from torchfix_fx.check.harness import beside
+    from torchfix_fx.check.scenarios import activities
+
+    gc.disable()
+    rows = [[number] for number in range(1_000_000)]
+    with beside(activities.compile_backend):
+        if os.fork() == 0:
+            copied_kb = int(re.search("Private_Dirty: +([0-9]+)", Path("/proc/self/smaps_rollup").read_text())[1])
+            os._exit(copied_kb > 30_000)
+        assert os.wait()[1] == 0
     """)

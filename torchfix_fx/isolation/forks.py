@@ -43,6 +43,7 @@ def _free_plain_locks() -> None:
 
 
 def _repair() -> None:
+    collector.end_lost_pauses()
     _free_plain_locks()
     for action in after_fork:
         action()
