@@ -134,9 +134,11 @@ def _copy_of(stepper: object, state: dict[str, Any], pipeline: object) -> object
     return own
 
 
-def _own_values(pipeline: object, name: str) -> list[Values]:
-    """A shallow copy of a pipeline has the same holder."""
-    return [values for values in holding(pipeline, name) if values.get(HOLDER) is pipeline]
+def _places(pipeline: Any, name: str) -> list[Values]:
+    """Where an attribute is kept: with each call that this thread sees, innermost first, and last on the pipeline."""
+    # A shallow copy of a pipeline has the same holder.
+    own = [values for values in holding(pipeline, name) if values.get(HOLDER) is pipeline]
+    return [*own, pipeline._torchfix_fx_dict]
 
 
 def _make_per_call(edits: Edits, kind: type, name: str) -> bool:
@@ -145,24 +147,29 @@ def _make_per_call(edits: Edits, kind: type, name: str) -> bool:
     Returns False if the class has an attribute of its own by that name, which is left alone.
     """
 
+    # cloudpickle saves these functions with a script's own class, so they have to work without the package.
+    def places_of(pipeline: Any) -> list[Values]:
+        find = getattr(type(pipeline), "_torchfix_fx_places", None)
+        return [vars(pipeline)] if find is None else find(pipeline, name)
+
     def read(pipeline: Any) -> object:
-        for values in (*_own_values(pipeline, name), pipeline._torchfix_fx_dict):
+        for values in places_of(pipeline):
             if name in values:
                 return values[name]
         raise AttributeError(name)
 
     def write(pipeline: Any, value: object) -> None:
-        for values in (*_own_values(pipeline, name)[:1], pipeline._torchfix_fx_dict):
-            values[name] = value
+        places = places_of(pipeline)
+        places[0][name] = places[-1][name] = value
 
     def delete(pipeline: Any) -> None:
-        for values in (*_own_values(pipeline, name), vars(pipeline)):
+        for values in places_of(pipeline):
             values.pop(name, None)
 
     with mutex:
         if not hasattr(kind, name):
             edits.set(kind, name, property(read, write, delete))
-        return getattr(getattr(getattr(kind, name), "fget", None), "__code__", None) is read.__code__
+        return getattr(getattr(getattr(kind, name), "fget", None), "__code__", None) == read.__code__
 
 
 def apply(edits: Edits) -> None:
@@ -184,6 +191,7 @@ def apply(edits: Edits) -> None:
 
     reach_helpers(edits)
     edits.set(base, HOLDER, None)
+    edits.set(base, "_torchfix_fx_places", _places)
     # Older releases of Dynamo take a lookup in `__dict__` for one of the attribute, which would never end.
     edits.set(base, "_torchfix_fx_dict", property(vars))
     around_methods(edits, base, ["__call__"], lambda pipeline, _: _in_a_block(edits, pipeline))

@@ -19,7 +19,7 @@ import torch
 
 from torchfix_fx.editing import AroundHook, Edits, Return, Target, faults
 from torchfix_fx.native import mutex
-from torchfix_fx.patches.libraries.module_values import HOLDER, ModuleValues, holding, reach_helpers
+from torchfix_fx.patches.libraries.module_values import HOLDER, ModuleValues, Values, holding, reach_helpers
 
 MODEL, MIXED = "peft.peft_model", "peft.mixed_model"
 LAYERS, WRAPPERS = "peft.tuners.tuners_utils", "peft.utils.other"
@@ -131,12 +131,20 @@ def _confine_disabling(edits: Edits) -> None:
         edits.surround(kind.enable_adapters)(_only_set_the_flag)
 
     def in_a_block(self: Any) -> AroundHook:
-        if can_confine(self):
-            with ModuleValues() as block:
-                for module in self.modules():
-                    for name in (name for kind, name in flags.items() if isinstance(module, kind)):
-                        block.give(module, name, getattr(module, name))
-                yield
+        if not can_confine(self):
+            return None
+        were_off = list[tuple[Any, Values]]()
+        with ModuleValues() as block:
+            for module in self.modules():
+                for name in (name for kind, name in flags.items() if isinstance(module, kind)):
+                    values = block.give(module, name, getattr(module, name))
+                    if values.get(LAYER_FLAG):
+                        were_off.append((module, values))
+            yield
+            # If only some layers were off, peft warns, and leaves them all on.
+            turned_on = [module for module, values in were_off if values.get(LAYER_FLAG) is False]
+        for module in turned_on:
+            module.enable_adapters(True)
 
     for kind in (model, sys.modules[MIXED].PeftMixedModel):
         edits.surround(kind.disable_adapter)(in_a_block)

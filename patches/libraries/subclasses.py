@@ -44,6 +44,8 @@ def around_methods(
                     return method(self, *args, **kwargs)
             return method(self, *args, **kwargs)
 
+        # Programs use `__wrapped__` to get past the method's own decorator, such as no_grad.
+        call.__wrapped__ = getattr(method, "__wrapped__", method)
         return call
 
     def follow(kind: type) -> None:

@@ -85,6 +85,53 @@ def test_one_request_at_a_time_finds_a_pipeline_as_on_stock_diffusers(enabled, p
         pipeline._interrupt = True
 
     pipeline(2, 1.0, call_from_a_helper)
+
+    # `__wrapped__` gets past the decorator of `__call__`.
+    class Decorated(type(pipeline)):
+        @torch.no_grad()
+        def __call__(self):
+            return torch.is_grad_enabled()
+
+    print(Decorated.__call__.__wrapped__(Decorated(pipeline.scheduler)))
     """
     printed = python(program, TORCHFIX_FX_ENABLE=enabled).stdout
-    assert printed.splitlines() == ["5.0 1.0", "1.0", "set during the call"]
+    assert printed.splitlines() == ["5.0 1.0", "1.0", "set during the call", "True"]
+
+
+@pytest.mark.parametrize("enabled", ["", "shared-models"])
+def test_a_disabled_block_turns_on_the_layers_that_were_off_before_it(enabled, python):
+    program = """
+    import torch
+    from torchfix_fx.check.scenarios.shared_models import ROWS, model_with_two_adapters
+    model = model_with_two_adapters()
+    adapted = model(ROWS)
+    model.first.enable_adapters(False)
+    with model.disable_adapter():
+        pass
+    assert torch.equal(model(ROWS), adapted) and model.first.lora_A["one"].weight.requires_grad
+    """
+    python(program, TORCHFIX_FX_ENABLE=enabled)
+
+
+def test_a_scripts_own_pipeline_can_be_sent_to_a_process_without_the_package(python):
+    pytest.importorskip("cloudpickle")
+    sender = """
+    import cloudpickle, diffusers, pathlib
+    class Pipeline(diffusers.DiffusionPipeline):
+        def __init__(self, scheduler):
+            self.register_modules(scheduler=scheduler)
+        def __call__(self, steps):
+            self._steps = steps
+            self.scheduler.set_timesteps(self._steps)
+            return len(self.scheduler.timesteps)
+    pipeline = Pipeline(diffusers.DDIMScheduler())
+    pipeline(2)
+    pathlib.Path("pipeline").write_bytes(cloudpickle.dumps(pipeline))
+    """
+    python(sender, TORCHFIX_FX_ENABLE="shared-models")
+    receiver = """
+    import pathlib, pickle, sys
+    sys.modules.update(dict.fromkeys(name for name in sys.modules if name.startswith("torchfix_fx")))
+    assert pickle.loads(pathlib.Path("pipeline").read_bytes())(4) == 4
+    """
+    python(receiver, TORCHFIX_FX_DISABLE="1")
