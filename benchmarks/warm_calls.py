@@ -5,6 +5,7 @@ machine. One has the patches reverted. The figure is the median ratio of neighbo
 of forks. The first row compares stock with stock, and so shows the noise.
 """
 
+import argparse
 import math
 import multiprocessing
 import os
@@ -12,13 +13,14 @@ import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import FunctionType
 
 import torch
 
 import torchfix_fx
 
-PAIRS, BURSTS, CALLS = 61, 11, 200
+BURSTS, CALLS = 11, 200
 X, LAYERS = (
     torch.ones(4, 16),
     torch.nn.Sequential(torch.nn.Linear(16, 16), torch.nn.ReLU(), torch.nn.Linear(16, 16)),
@@ -70,9 +72,9 @@ def median_interval(values):
     return ordered[middle - reach], ordered[middle + reach]
 
 
-def compare(name, sides, function=trivial, threads=1, backward=False, **options):
+def compare(pairs, name, sides, function=trivial, threads=1, backward=False, **options):
     context, ratios, times = multiprocessing.get_context("fork"), [], []
-    for _ in range(PAIRS):
+    for _ in range(pairs):
         pipes = [context.Pipe() for _ in sides]
         for side, (_, theirs) in zip(sides, pipes, strict=True):
             arguments = (theirs, side, function, options, threads, backward)
@@ -90,19 +92,22 @@ def compare(name, sides, function=trivial, threads=1, backward=False, **options)
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pairs", type=int, default=61, help="of forks, for each row; at least 9")
+    row = partial(compare, parser.parse_args().pairs)
     torch.set_num_threads(1)
     torch.compile(lambda x: x.sin(), backend="aot_eager")(X)
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}\n")
     print("| call | sides | µs | ratio | 95% interval |\n|---|---|---|---|---|")
-    compare("`x + 1`", ("stock", "stock"))
-    compare("`x + 1`", ("stock", "patched"))
-    compare("`x + 1`, 8 threads", ("stock", "patched"), threads=8)
-    compare("`x + 1`, `dynamic=False, fullgraph=True`", ("stock", "patched"), dynamic=False, fullgraph=True)
-    compare("three layers", ("stock", "patched"), model)
-    compare("`x + 1`", ("patched", "watched"))
-    compare("`x + 1`, `fullgraph=True`", ("patched", "watched"), fullgraph=True)
-    compare("three layers, with backward", ("patched", "watched"), model, backward=True)
-    compare("`x + 1`", ("patched", "background"))
+    row("`x + 1`", ("stock", "stock"))
+    row("`x + 1`", ("stock", "patched"))
+    row("`x + 1`, 8 threads", ("stock", "patched"), threads=8)
+    row("`x + 1`, `dynamic=False, fullgraph=True`", ("stock", "patched"), dynamic=False, fullgraph=True)
+    row("three layers", ("stock", "patched"), model)
+    row("`x + 1`", ("patched", "watched"))
+    row("`x + 1`, `fullgraph=True`", ("patched", "watched"), fullgraph=True)
+    row("three layers, with backward", ("patched", "watched"), model, backward=True)
+    row("`x + 1`", ("patched", "background"))
 
 
 if __name__ == "__main__":

@@ -15,8 +15,10 @@ from pathlib import Path
 from environments import ROOT, prepare, variables_for
 
 RELEASES = [f"2.{minor}" for minor in range(5, 17)]
-# One release also gets the libraries that some scenarios need.
-LIBRARIES = {"2.13": ("transformers", "accelerate", "diffusers", "peft", "onnx", "onnxscript")}
+# Two releases also get the libraries that some scenarios need.
+LIBRARIES = dict.fromkeys(
+    ("2.13", "2.16"), ("transformers", "accelerate", "diffusers", "peft", "onnx", "onnxscript")
+)
 CELLS = {"fixed": "fixed", "fine upstream": "ok", "known limit": "limit", "failing": "**FAILS**", "n/a": "-"}
 INTRODUCTION = """# Support table
 
@@ -31,7 +33,7 @@ on the CPU. [performance.md](performance.md) has the GPU results.
 | - | not run: it needs a GPU, a feature that this release lacks, or a library | not run |
 
 The rows of an opt-in patch are run with it turned on. transformers, accelerate, diffusers, peft, onnx
-and onnxscript are installed beside 2.13, and Triton comes with the CUDA builds. A row names the patches that fix it
+and onnxscript are installed beside 2.13 and 2.16, and Triton comes with the CUDA builds. A row names the patches that fix it
 on one release or another; the tool fails if a cell is "fixed" on a release that none of them covers.
 """
 
