@@ -33,8 +33,8 @@ on the CPU. [performance.md](performance.md) has the GPU results.
 | - | not run: it needs a GPU, a feature that this release lacks, or a library | not run |
 
 The rows of an opt-in patch are run with it turned on. transformers, accelerate, diffusers, peft, onnx
-and onnxscript are installed beside 2.13 and 2.16, and Triton comes with the CUDA builds. A row names the patches that fix it
-on one release or another; the tool fails if a cell is "fixed" on a release that none of them covers.
+and onnxscript are installed beside 2.13 and 2.16, and Triton comes with the CUDA builds. A row names the patches
+that fix it on one release or another; the tool fails if a cell is "fixed" on a release that none of them covers.
 """
 
 

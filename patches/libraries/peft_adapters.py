@@ -133,18 +133,21 @@ def _confine_disabling(edits: Edits) -> None:
     def in_a_block(self: Any) -> AroundHook:
         if not can_confine(self):
             return None
-        were_off = list[tuple[Any, Values]]()
-        with ModuleValues() as block:
+        block, were_off = ModuleValues(), list[tuple[Any, Values]]()
+        try:
+            block.begin()
             for module in self.modules():
                 for name in (name for kind, name in flags.items() if isinstance(module, kind)):
                     values = block.give(module, name, getattr(module, name))
                     if values.get(LAYER_FLAG):
                         were_off.append((module, values))
             yield
-            # If only some layers were off, peft warns, and leaves them all on.
+        finally:
+            # If only some layers were off, peft warns, and leaves them all on. That has to outlast the block.
             turned_on = [module for module, values in were_off if values.get(LAYER_FLAG) is False]
-        for module in turned_on:
-            module.enable_adapters(True)
+            block.end()
+            for module in turned_on:
+                module.enable_adapters(True)
 
     for kind in (model, sys.modules[MIXED].PeftMixedModel):
         edits.surround(kind.disable_adapter)(in_a_block)

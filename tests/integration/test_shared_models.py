@@ -101,14 +101,15 @@ def test_one_request_at_a_time_finds_a_pipeline_as_on_stock_diffusers(enabled, p
 @pytest.mark.parametrize("enabled", ["", "shared-models"])
 def test_a_disabled_block_turns_on_the_layers_that_were_off_before_it(enabled, python):
     program = """
-    import torch
+    import contextlib, torch
     from torchfix_fx.check.scenarios.shared_models import ROWS, model_with_two_adapters
     model = model_with_two_adapters()
     adapted = model(ROWS)
-    model.first.enable_adapters(False)
-    with model.disable_adapter():
-        pass
-    assert torch.equal(model(ROWS), adapted) and model.first.lora_A["one"].weight.requires_grad
+    for divisor in (1, 0):
+        model.first.enable_adapters(False)
+        with contextlib.suppress(ZeroDivisionError), model.disable_adapter():
+            1 / divisor
+        assert torch.equal(model(ROWS), adapted) and model.first.lora_A["one"].weight.requires_grad
     """
     python(program, TORCHFIX_FX_ENABLE=enabled)
 

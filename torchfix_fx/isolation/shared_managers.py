@@ -46,7 +46,7 @@ class OwnSetting(ThreadLocal):
 
 
 class OwnFlagStack(ThreadLocal):
-    """Takes the place of a deque on which a manager saves a per-thread flag. It is pickled and copied as a deque."""
+    """Takes the place of a deque on which a manager saves a per-thread flag. It is pickled as a deque."""
 
     def __init__(self) -> None:
         self.saved: deque[bool] = deque()
@@ -57,6 +57,14 @@ class OwnFlagStack(ThreadLocal):
     def pop(self) -> bool:
         """A thread that ends another's block has saved nothing."""
         return self.saved.pop() if self.saved else False
+
+    def __len__(self) -> int:
+        return len(self.saved)
+
+    def __deepcopy__(self, memo: object) -> "OwnFlagStack":
+        own = OwnFlagStack()
+        own.saved.extend(self.saved)
+        return own
 
     def __reduce__(self) -> Any:
         return deque, (list(self.saved),)

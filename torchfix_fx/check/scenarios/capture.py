@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import math
 import threading
@@ -138,7 +139,7 @@ def threads_share_a_dispatch_mode() -> None:
         with mode:
             pause()
 
-    mode = Passive()
+    mode = copy.deepcopy(Passive())
     # A mode enters itself again to see the operators of a decomposition.
     with ExitStack() as other_thread, mode, mode:
         other_thread.enter_context(beside(enter))
