@@ -5,6 +5,7 @@ import contextlib
 import gc
 import json
 import os
+import sys
 import threading
 import time
 import warnings
@@ -149,7 +150,9 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
 
-    if options.mode == "flag-false":
+    if options.mode == "torchfix-fx" and "torchfix_fx" not in sys.modules:
+        sys.exit("the package is not installed for this Python")
+    elif options.mode == "flag-false":
         torch.fx._symbolic_trace.is_fx_symbolic_tracing = lambda: False
     elif options.mode == "thread-local-flag":
         thread_local_flag()

@@ -97,6 +97,8 @@ def run(patched, idle, cache):
 def main():
     if not torch.cuda.is_available():
         sys.exit("no GPU")
+    if "torchfix_fx" not in sys.modules:
+        sys.exit("the package is not installed for this Python, so both sides would be stock")
     with tempfile.TemporaryDirectory() as cache, ThreadPoolExecutor(len(SIDES)) as pool:
         run(False, False, cache)
         results = dict(zip(SIDES, pool.map(lambda how: run(*how, cache), SIDES.values()), strict=True))
