@@ -2,7 +2,7 @@
 
     python benchmarks/cold_server.py --plot docs/cold-server.png       # MiniLM on the CPU; the plot needs matplotlib
     python benchmarks/cold_server.py --freeze --clients 8
-    python benchmarks/cold_server.py --device cuda --models 4 --seconds 5     # only the first answers
+    python benchmarks/cold_server.py --device cuda --models 4 --seconds 5 --sides compile_in_background
 
 Each side has a new process and an empty Inductor cache. Requests of changing lengths come at a fixed rate, whether
 or not the earlier ones have been answered, and a request's latency counts from when it was due. The eager figures are
@@ -125,11 +125,12 @@ def main():
     parser.add_argument("--seconds", type=float, default=400, help="send no request later than this")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--plot", metavar="FILE")
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=list(SIDES))
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.side:
         return serve(options)
-    results = {side: measure(side) for side in SIDES}
+    results = {side: measure(side) for side in options.sides}
     print(f"torch {torch.__version__}, Python {sys.version.split()[0]}\n")
     print(
         "| side | eager s | first s | first over eager | p99 over eager | worst s | all compiled after s | failed |"

@@ -1,7 +1,8 @@
 """A one-thread trainer on a GPU, stock beside patched, alone and beside an idle thread.
 
-Losses, kernels, graph replays and peak memory have to be equal; it exits 1 if they aren't. Step times are printed,
-with a second stock run to show their noise. All runs share one compile cache, so that autotuning chooses once.
+Losses, kernels, graph replays and peak memory have to equal those of a stock run; it exits 1 if they don't. There are
+two stock runs, since DDP's peak varies on stock torch too. They also show the noise in the step times. All runs share
+one compile cache, so that autotuning chooses once.
 """
 
 import fcntl
@@ -22,7 +23,7 @@ from torch.utils.checkpoint import checkpoint
 
 STYLES = ("plain", "reduce-overhead", "checkpointed", "DDP")
 EQUAL = ("losses", "kernels", "replays", "peak bytes")
-# Whether the package is on, and whether there is an idle thread. The first is what the others are held against.
+# Whether the package is on, and whether there is an idle thread.
 SIDES = {
     "stock": (False, False),
     "patched": (True, False),
@@ -113,7 +114,10 @@ def main():
     for style in STYLES:
         stock, sides = results["stock"][style], {side: results[side][style] for side in SIDES}
         found = [
-            f"{side}: {field}" for side in SIDES for field in EQUAL if sides[side][field] != stock[field]
+            f"{side}: {field}"
+            for side in ("patched", "patched, idle")
+            for field in EQUAL
+            if sides[side][field] not in (stock[field], sides["stock, idle"][field])
         ]
         times = " | ".join(f"{each['seconds'] * 1e6:.0f}" for each in sides.values())
         kernels = sum(stock["kernels"].values())
