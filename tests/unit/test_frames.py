@@ -1,8 +1,11 @@
 """Reading other threads' stacks is safe, also without the GIL."""
 
+import gc
 import sys
 import threading
 import time
+
+import pytest
 
 from torchfix_fx.check.harness import Task
 from torchfix_fx.isolation import frames, gil
@@ -39,6 +42,27 @@ def test_a_waiting_thread_shows_its_whole_stack():
     stack = frames.stack_of(task.thread.ident)
     done.set()
     assert stack.is_whole and "stand_still" in [frame.f_code.co_name for frame in stack]
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="a collection can't start inside f_back")
+def test_no_collection_starts_while_another_threads_frames_are_followed():
+    """It could let that thread return, and f_back would then read and write a frame that is gone."""
+
+    def note(phase, info):
+        collected_in.add(sys._getframe(1).f_code.co_name)
+
+    done, collected_in, thresholds = threading.Event(), set(), gc.get_threshold()
+    task = Task(done.wait, 60)
+    task.wait_until_inside("wait")
+    gc.callbacks.append(note)
+    gc.set_threshold(1)
+    try:
+        assert frames.stack_of(task.thread.ident).is_whole
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.callbacks.remove(note)
+        done.set()
+    assert collected_in and collected_in.isdisjoint({"_outwards", "_snapshot"})
 
 
 def test_a_generator_that_yields_while_it_is_read_leaves_the_stack_incomplete(monkeypatch):

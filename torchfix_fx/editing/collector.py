@@ -13,7 +13,7 @@ _thresholds: list[int] = []  # What each open pause has found, outermost first.
 
 @context
 def collector_paused() -> AroundHook:
-    """Before Python 3.12, a collection can switch threads inside ast.parse or sys._current_frames.
+    """Before Python 3.12, a collection can switch threads inside ast.parse, sys._current_frames or f_back.
 
     Whether the collector is enabled is the program's business, so only its threshold is touched.
     """

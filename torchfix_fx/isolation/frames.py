@@ -73,11 +73,12 @@ def _read(thread: int, top: FrameType) -> Stack:
         Stack(),
         None if gil.is_on() or thread == thread_id() else cpu_clocks.rest_test(thread),
     )
-    for frame in _outwards(top):
-        stack.append(_snapshot(frame))
-        if is_resting and not is_resting():
-            stack.is_whole = False
-            break
+    with collector_paused():
+        for frame in _outwards(top):
+            stack.append(_snapshot(frame))
+            if is_resting and not is_resting():
+                stack.is_whole = False
+                break
     if stack[-1].f_code.co_flags & SUSPENDS:  # It has yielded meanwhile, and so has lost its caller.
         stack.is_whole = False
     return stack
