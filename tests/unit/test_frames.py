@@ -4,6 +4,7 @@ import gc
 import sys
 import threading
 import time
+import traceback
 
 import pytest
 
@@ -48,16 +49,19 @@ def test_a_waiting_thread_shows_its_whole_stack():
 def test_no_collection_starts_while_another_threads_frames_are_followed():
     """It could let that thread return, and f_back would then read and write a frame that is gone."""
 
-    def note(phase, info):
-        collected_in.add(sys._getframe(1).f_code.co_name)
+    def wait_deep_down(depth):
+        return wait_deep_down(depth - 1) if depth else (is_down.set(), done.wait(60))
 
-    done, collected_in, thresholds = threading.Event(), set(), gc.get_threshold()
-    task = Task(done.wait, 60)
-    task.wait_until_inside("wait")
+    def note(phase, info):
+        collected_in.update(frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+
+    is_down, done, collected_in, thresholds = threading.Event(), threading.Event(), set(), gc.get_threshold()
+    task = Task(wait_deep_down, 100)
+    assert is_down.wait(60)
     gc.callbacks.append(note)
     gc.set_threshold(1)
     try:
-        assert frames.stack_of(task.thread.ident).is_whole
+        assert len(frames.stack_of(task.thread.ident)) > 100
     finally:
         gc.set_threshold(*thresholds)
         gc.callbacks.remove(note)
