@@ -69,7 +69,7 @@ def reset_while_a_guard_is_evaluated() -> None:
 @scenario(
     "safe-reset",
     limit=torch.__version__ < "2.7",
-    symptom=f"{CRASH}|{HANG}|{SPOILT_COMPILE}|changed size|Cache|name '__compiled_fn|unknown opcode",
+    symptom=f"{CRASH}|{HANG}|{SPOILT_COMPILE}|changed size|Cache|name '__compiled_fn|unknown opcode|KeyError: <class",
 )
 def resets_while_serving() -> None:
     def serve(rows: int) -> None:
