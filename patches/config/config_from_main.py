@@ -74,8 +74,13 @@ def _follow_patch_class(kind: Any) -> None:
     if kind.__module__ != MODULE:
         return
     stock_enter, stock_exit = kind.__enter__, kind.__exit__
+    config = _config_that_warns_in(stock_enter)
 
-    def begin(self: object) -> None:
+    def begin(self: Any) -> None:
+        # torch warns once, at the line that entered the block. Left to `stock_enter`, that would be a line of ours.
+        for name in self.changes if config else ():
+            if name in config._config and not config._config[name].hide:
+                config._warn_if_deprecated(name, config._config[name])
         with Hook(_begin_patch, "config-from-main").run([self]):
             stock_enter(self)
 
@@ -84,6 +89,14 @@ def _follow_patch_class(kind: Any) -> None:
             stock_exit(self, *error)
 
     kind.__enter__, kind.__exit__ = begin, end
+
+
+def _config_that_warns_in(enter: Any) -> Any:
+    """From torch 2.16, a block's `__enter__` itself warns of deprecated settings. Before that, this gives None."""
+    code = enter.__code__
+    if "_warn_if_deprecated" in code.co_names:
+        return enter.__closure__[code.co_freevars.index("config")].cell_contents
+    return None
 
 
 def _begin_patch(self: object) -> AroundHook:
