@@ -22,8 +22,6 @@ ACCEPTED = {
     "MiscTests::test_numpy_torch_operators": "it walks a set of functions, in the order of their addresses",
     "GraphPicklerCpuTests::test_multi_threading_graph_pickler_cpu": "its own threads share one compile",
 }
-# These end by asking whether a function of `fx.wrap` is itself again. It isn't while any thread traces: see limits.md.
-ASK_FOR_IDENTITY = "TestFX::test_wrap"
 
 
 class Outcome(NamedTuple):
@@ -73,8 +71,6 @@ def lost_by_stock(runs, file):
 
 
 def fields_of(test, mode):
-    if mode == "busy" and test.startswith(ASK_FOR_IDENTITY):
-        return ("graphs", "busy thread")
     return FIELDS["awake"] if test in ACCEPTED and mode == "idle" else FIELDS[mode]
 
 
