@@ -1,8 +1,8 @@
 """A one-thread trainer on a GPU, stock beside patched, alone and beside an idle thread.
 
-Losses, kernels, graph replays and peak memory have to equal those of a stock run; it exits 1 if they don't. There are
-two stock runs, since DDP's peak varies on stock torch too. They also show the noise in the step times. All runs share
-one compile cache, so that autotuning chooses once.
+Losses, kernels and graph replays have to be equal. Peak memory has to equal that of one of the two stock runs, since
+DDP's varies on stock torch too. It exits 1 otherwise. Step times are printed, and the two stock runs show their noise.
+All runs share one compile cache, so that autotuning chooses once.
 """
 
 import fcntl
@@ -22,7 +22,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 STYLES = ("plain", "reduce-overhead", "checkpointed", "DDP")
-EQUAL = ("losses", "kernels", "replays", "peak bytes")
+EQUAL = ("losses", "kernels", "replays")
 # Whether the package is on, and whether there is an idle thread.
 SIDES = {
     "stock": (False, False),
@@ -114,11 +114,10 @@ def main():
     for style in STYLES:
         stock, sides = results["stock"][style], {side: results[side][style] for side in SIDES}
         found = [
-            f"{side}: {field}"
-            for side in ("patched", "patched, idle")
-            for field in EQUAL
-            if sides[side][field] not in (stock[field], sides["stock, idle"][field])
+            f"{side}: {field}" for side in SIDES for field in EQUAL if sides[side][field] != stock[field]
         ]
+        stock_peaks = {sides[side]["peak bytes"] for side in ("stock", "stock, idle")}
+        found += [f"{side}: peak bytes" for side in SIDES if sides[side]["peak bytes"] not in stock_peaks]
         times = " | ".join(f"{each['seconds'] * 1e6:.0f}" for each in sides.values())
         kernels = sum(stock["kernels"].values())
         peaks = " or ".join(dict.fromkeys(str(each["peak bytes"]) for each in sides.values()))
