@@ -67,8 +67,18 @@ class RunningMark(int):
             if not running and spec.name in _watched and spec.name in sys.modules and spec.origin:
                 _executed.add(spec.name)
                 _tell_engine()
+        except BaseException:
+            _give_to_parent(spec.name)
+            raise
         finally:
             vars(spec)["_initializing"] = running
+
+
+def _give_to_parent(name: str) -> None:
+    """importlib's last step, which an interruption skips. The module stays imported, so nothing else would take it."""
+    parent, _, child = name.rpartition(".")
+    if parent in sys.modules and name in sys.modules:
+        setattr(sys.modules[parent], child, sys.modules[name])
 
 
 def _tell_engine() -> None:

@@ -79,8 +79,10 @@ def _follow_patch_class(kind: Any) -> None:
     def begin(self: Any) -> None:
         # torch warns once, at the line that entered the block. Left to `stock_enter`, that would be a line of ours.
         for name in self.changes if config else ():
-            if name in config._config and not config._config[name].hide:
-                config._warn_if_deprecated(name, config._config[name])
+            entry = config._config.get(name)
+            if entry is None or entry.hide:
+                break
+            config._warn_if_deprecated(name, entry)
         with Hook(_begin_patch, "config-from-main").run([self]):
             stock_enter(self)
 

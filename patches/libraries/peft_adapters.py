@@ -133,21 +133,24 @@ def _confine_disabling(edits: Edits) -> None:
     def in_a_block(self: Any) -> AroundHook:
         if not can_confine(self):
             return None
-        block, were_off = ModuleValues(), list[tuple[Any, Values]]()
+        block, layers, were_off = ModuleValues(), list[Any](), list[Values]()
         try:
             block.begin()
             for module in self.modules():
                 for name in (name for kind, name in flags.items() if isinstance(module, kind)):
                     values = block.give(module, name, getattr(module, name))
+                    if name == LAYER_FLAG:
+                        layers.append(module)
                     if values.get(LAYER_FLAG):
-                        were_off.append((module, values))
+                        were_off.append(values)
             yield
         finally:
             # If only some layers were off, peft warns, and leaves them all on. That has to outlast the block.
-            turned_on = [module for module, values in were_off if values.get(LAYER_FLAG) is False]
+            has_turned_on = any(values.get(LAYER_FLAG) is False for values in were_off)
             block.end()
-            for module in turned_on:
-                module.enable_adapters(True)
+            if has_turned_on:
+                for module in layers:
+                    module.enable_adapters(True)
 
     for kind in (model, sys.modules[MIXED].PeftMixedModel):
         edits.surround(kind.disable_adapter)(in_a_block)

@@ -90,3 +90,25 @@ except Preempted:
     print({each["name"]: each["state"] for each in torchfix_fx.status()["patches"]}["helpers-in-thread-pool"])
 """
     assert python(TIME_LIMIT + program).stdout == "applied\n"
+
+
+@pytest.mark.parametrize("error", ["Preempted", "KeyboardInterrupt"])
+def test_a_submodule_can_be_imported_again_after_its_patch_was_interrupted(error, python):
+    program = f"""
+from torchfix_fx.patches.threads import helpers_in_thread_pool as patch
+assert "multiprocessing.pool" not in sys.modules
+apply, Preempted = patch.apply, {error}
+
+def interrupted_once(edits):
+    patch.apply = apply
+    signal.raise_signal(signal.SIGUSR2)
+
+patch.apply = interrupted_once
+try:
+    import multiprocessing.pool
+except Preempted:
+    import multiprocessing.pool
+    with multiprocessing.pool.ThreadPool(1) as pool:
+        print(pool.apply_async(abs, [-2]).get(100))
+"""
+    assert python(TIME_LIMIT + program).stdout == "2\n"

@@ -110,6 +110,14 @@ def test_a_disabled_block_turns_on_the_layers_that_were_off_before_it(enabled, p
         with contextlib.suppress(ZeroDivisionError), model.disable_adapter():
             1 / divisor
         assert torch.equal(model(ROWS), adapted) and model.first.lora_A["one"].weight.requires_grad
+
+    # peft makes the whole adapter trainable as it does so, and not only those layers.
+    model.requires_grad_(False)
+    model.first.enable_adapters(False)
+    with model.disable_adapter():
+        pass
+    trainable = [weight.requires_grad for name, weight in model.named_parameters() if "lora_A.one" in name]
+    assert len(trainable) > 1 and all(trainable)
     """
     python(program, TORCHFIX_FX_ENABLE=enabled)
 

@@ -286,6 +286,11 @@ def test_deprecated_settings_warn_at_the_callers_line():
             value = getattr(config, name)
             entry._deprecation_warned = False
             setattr(config, name, value)
+            # An unknown setting ends the block before the later ones are looked at.
+            for changes in ({name: value}, {"nonsense": 1, name: value}):
+                entry._deprecation_warned = False
+                with contextlib.suppress(AttributeError), config.patch(changes):
+                    pass
     return True
 
 
