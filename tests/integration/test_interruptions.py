@@ -92,6 +92,27 @@ except Preempted:
     assert python(TIME_LIMIT + program).stdout == "applied\n"
 
 
+def test_just_after_a_patch_is_applied(python):
+    program = """
+import torchfix_fx
+from torchfix_fx.engine import lifecycle
+State = lifecycle.State
+
+def interrupted_once(name, reason):
+    if name == "applied":
+        lifecycle.State = State
+        signal.raise_signal(signal.SIGUSR2)
+    return State(name, reason)
+
+lifecycle.State = interrupted_once
+try:
+    import multiprocessing.pool
+except Preempted:
+    print({each["name"]: each["state"] for each in torchfix_fx.status()["patches"]}["helpers-in-thread-pool"])
+"""
+    assert python(TIME_LIMIT + program).stdout == "applied\n"
+
+
 @pytest.mark.parametrize("error", ["Preempted", "KeyboardInterrupt"])
 def test_a_submodule_can_be_imported_again_after_its_patch_was_interrupted(error, python):
     program = f"""

@@ -105,6 +105,43 @@ def test_every_reader_and_writer_follows(module):
     assert not [name for name in vars(module) if "torchfix" in name]
 
 
+def test_edits_that_are_interrupted_anywhere_can_be_undone(module):
+    callbacks = []
+
+    def state():
+        codes = [function.__code__ for function in functions_in(module)]
+        return codes, dict(vars(module.Child)), callbacks.copy(), modules.is_forwarded("lookalike", "flag")
+
+    def interrupt_at(step):
+        edits, steps = Edits(), itertools.count(1)
+
+        # A signal's handler runs as a function begins, or after a call into C.
+        def interrupt(frame, event, _):
+            caller = {"call": frame.f_back, "c_return": frame}.get(event)
+            is_editing = caller and caller.f_globals["__name__"] in (Edits.__module__, modules.__name__)
+            if is_editing and next(steps) == step:
+                raise KeyboardInterrupt
+
+        try:
+            sys.setprofile(interrupt)
+            edits.replace(module.Child, "describe")(lambda self: "ours")
+            edits.set(module.Child, "added", 1)
+            edits.register(callbacks, print)
+            per_thread(edits, [FLAG])
+            return False
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.setprofile(None)
+            edits.undo()
+
+    stock, step = state(), 1
+    while interrupt_at(step):
+        assert state() == stock, step
+        step += 1
+    assert step > 50 and state() == stock
+
+
 def test_a_block_that_ends_on_another_thread_restores_the_first(module, on):
     per_thread(Edits(), [FLAG])
     block = module.raised()

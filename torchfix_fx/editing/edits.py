@@ -1,4 +1,7 @@
-"""The only ways in which a patch changes torch. Each one records what it changed, and how to take it back."""
+"""The only ways in which a patch changes torch. Each one records what it changes, and how to take it back.
+
+The record comes first, since a signal handler can raise between the two. So an undo may find no change to take back.
+"""
 
 import contextlib
 import functools
@@ -71,22 +74,24 @@ class Edits:
     def register(self, registry: list[Any], callback: Callable[..., object], first: bool = False) -> None:
         """Add to one of the package's own lists. If the callback fails, its answer is None."""
         item = self.with_fallback(callback, faults.nothing)
+        self.note("", SET, lambda: registry.remove(item) if item in registry else None)
         registry.insert(0 if first else len(registry), item)
-        self.note("", SET, functools.partial(registry.remove, item))
 
     def set(self, owner: object, name: str, value: object, how: str = SET) -> None:
         """Set an attribute of a module or a class."""
         old = vars(owner).get(name, _ABSENT)
-        setattr(owner, name, value)
-        self.placed.append(value)
 
         def undo() -> None:
+            if vars(owner).get(name, _ABSENT) is old:
+                return
             if old is _ABSENT:
                 delattr(owner, name)
             else:
                 setattr(owner, name, old)
 
         self.made.append(Edit(_path(owner, name), how, undo, lambda: vars(owner).get(name) is value))
+        self.placed.append(value)
+        setattr(owner, name, value)
 
     def replace(
         self, owner: object, name: str, *, everywhere: bool = False, traced: bool = False
@@ -179,11 +184,11 @@ class Edits:
         self._recompile_users(module, names, Relocate(self.rank, module.__name__, holder, names))
         self.relocated_to.append(holder)
         for name in names:
-            modules.forward(module, name, holder)
             undo = functools.partial(modules.stop_forwarding, module, name, holder.values)
             self.made.append(
                 Edit(module.__name__, CLASS_CHANGED, undo, lambda: modules.has_our_class(module))
             )
+            modules.forward(module, name, holder)
 
     def _recompile_users(self, module: ModuleType, names: Collection[str], change: Change) -> None:
         words = set(names)
@@ -196,10 +201,10 @@ class Edits:
 
     def _recompile(self, function: FunctionType, change: Change) -> None:
         change.patch = self.patch
-        rewrite.add(function, change)
         target = f"{function.__globals__['__name__']}:{function.__qualname__}"
         undo = functools.partial(rewrite.remove, function, change)
         self.made.append(Edit(target, RECOMPILED, undo, lambda: rewrite.is_ours(function)))
+        rewrite.add(function, change)
 
     def _rebind_imports(self, name: str, old: object, new: object) -> None:
         def rebind(before: object, after: object) -> list[str]:

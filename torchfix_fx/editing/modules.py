@@ -44,6 +44,8 @@ def forward(module: ModuleType, name: str, holder: Any) -> None:
 
 
 def stop_forwarding(module: ModuleType, name: str, values: object) -> None:
+    if not is_forwarded(module.__name__, name):
+        return
     kind = _our_classes[module.__name__]
     vars(module)[name] = getattr(values, name, None)  # The last write may have been another thread's.
     delattr(kind, name)

@@ -45,8 +45,9 @@ def add(function: FunctionType, change: Change) -> None:
 
 
 def remove(function: FunctionType, change: Change) -> None:
-    record = _rewritten[function]
-    _install(function, record, [each for each in record.changes if each is not change])
+    record = _rewritten.get(function)
+    if record and change in record.changes:
+        _install(function, record, [each for each in record.changes if each is not change])
 
 
 def is_ours(function: FunctionType) -> bool:

@@ -231,6 +231,9 @@ def _wrapped_by_others(name: str) -> str | None:
 
 
 def _try(patch: Patch, rank: int) -> State:
+    # An interruption can come between applying a patch and setting its state.
+    if patch.name in applied:
+        return State(APPLIED, "its probe passed")
     if patch.python and not patch.python():
         return State(NOT_NEEDED, "this Python doesn't have the fault")
     if untested.is_untested(untested.PYTHON) and not _allows_untested:
