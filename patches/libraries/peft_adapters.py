@@ -133,23 +133,22 @@ def _confine_disabling(edits: Edits) -> None:
     def in_a_block(self: Any) -> AroundHook:
         if not can_confine(self):
             return None
-        block, layers, were_off = ModuleValues(), list[Any](), list[Values]()
+        block, flagged, were_off = ModuleValues(), list[tuple[Any, Values]](), set[object]()
         try:
             block.begin()
             for module in self.modules():
                 for name in (name for kind, name in flags.items() if isinstance(module, kind)):
                     values = block.give(module, name, getattr(module, name))
-                    if name == LAYER_FLAG:
-                        layers.append(module)
+                    flagged.append((module, values))
                     if values.get(LAYER_FLAG):
-                        were_off.append(values)
+                        were_off.add(module)
             yield
         finally:
             # If only some layers were off, peft warns, and leaves them all on. That has to outlast the block.
-            has_turned_on = any(values.get(LAYER_FLAG) is False for values in were_off)
+            are_on = [module for module, values in flagged if values.get(LAYER_FLAG) is False]
             block.end()
-            if has_turned_on:
-                for module in layers:
+            if not were_off.isdisjoint(are_on):
+                for module in are_on:
                     module.enable_adapters(True)
 
     for kind in (model, sys.modules[MIXED].PeftMixedModel):

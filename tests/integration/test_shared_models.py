@@ -118,6 +118,12 @@ def test_a_disabled_block_turns_on_the_layers_that_were_off_before_it(enabled, p
         pass
     trainable = [weight.requires_grad for name, weight in model.named_parameters() if "lora_A.one" in name]
     assert len(trainable) > 1 and all(trainable)
+
+    # If all were off, the block's end turns none on.
+    model.disable_adapter_layers()
+    with model.disable_adapter():
+        model.first.enable_adapters(True)
+    assert [layer.name for layer in model.get_layer_status() if layer.enabled] == ["model.first"]
     """
     python(program, TORCHFIX_FX_ENABLE=enabled)
 

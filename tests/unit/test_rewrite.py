@@ -142,6 +142,14 @@ def test_edits_that_are_interrupted_anywhere_can_be_undone(module):
     assert step > 50 and state() == stock
 
 
+def test_a_function_that_cannot_be_recompiled_leaves_no_record(module):
+    exec("def without_source(): pass", vars(module))
+    edits = Edits()
+    with pytest.raises(StandDown):
+        edits.surround(module.without_source)(lambda: (yield))
+    assert edits.made == []
+
+
 def test_a_block_that_ends_on_another_thread_restores_the_first(module, on):
     per_thread(Edits(), [FLAG])
     block = module.raised()

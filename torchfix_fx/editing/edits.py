@@ -204,7 +204,12 @@ class Edits:
         target = f"{function.__globals__['__name__']}:{function.__qualname__}"
         undo = functools.partial(rewrite.remove, function, change)
         self.made.append(Edit(target, RECOMPILED, undo, lambda: rewrite.is_ours(function)))
-        rewrite.add(function, change)
+        try:
+            rewrite.add(function, change)
+        except StandDown:
+            # The patch may go on in another way.
+            self.made.pop()
+            raise
 
     def _rebind_imports(self, name: str, old: object, new: object) -> None:
         def rebind(before: object, after: object) -> list[str]:
