@@ -14,6 +14,17 @@ def handler(number, frame):
 
 signal.signal(signal.SIGUSR2, handler)
 """
+INTERRUPT_THE_POOLS_PATCH = """
+from torchfix_fx.patches.threads import helpers_in_thread_pool as patch
+assert "multiprocessing.pool" not in sys.modules
+apply = patch.apply
+
+def interrupted_once(edits):
+    patch.apply = apply
+    signal.raise_signal(signal.SIGUSR2)
+
+patch.apply = interrupted_once
+"""
 
 
 @pytest.mark.parametrize(
@@ -75,21 +86,12 @@ scale(torch.ones(1))
 def test_while_a_patch_is_applied(python):
     program = """
 import torchfix_fx
-from torchfix_fx.patches.threads import helpers_in_thread_pool as patch
-assert "multiprocessing.pool" not in sys.modules
-apply = patch.apply
-
-def interrupted_once(edits):
-    patch.apply = apply
-    signal.raise_signal(signal.SIGUSR2)
-
-patch.apply = interrupted_once
 try:
     import multiprocessing.pool
 except Preempted:
     print({each["name"]: each["state"] for each in torchfix_fx.status()["patches"]}["helpers-in-thread-pool"])
 """
-    assert python(TIME_LIMIT + program).stdout == "applied\n"
+    assert python(TIME_LIMIT + INTERRUPT_THE_POOLS_PATCH + program).stdout == "applied\n"
 
 
 def test_just_after_a_patch_is_applied(python):
@@ -116,15 +118,7 @@ except Preempted:
 @pytest.mark.parametrize("error", ["Preempted", "KeyboardInterrupt"])
 def test_a_submodule_can_be_imported_again_after_its_patch_was_interrupted(error, python):
     program = f"""
-from torchfix_fx.patches.threads import helpers_in_thread_pool as patch
-assert "multiprocessing.pool" not in sys.modules
-apply, Preempted = patch.apply, {error}
-
-def interrupted_once(edits):
-    patch.apply = apply
-    signal.raise_signal(signal.SIGUSR2)
-
-patch.apply = interrupted_once
+Preempted = {error}
 try:
     import multiprocessing.pool
 except Preempted:
@@ -132,4 +126,4 @@ except Preempted:
     with multiprocessing.pool.ThreadPool(1) as pool:
         print(pool.apply_async(abs, [-2]).get(100))
 """
-    assert python(TIME_LIMIT + program).stdout == "2\n"
+    assert python(TIME_LIMIT + INTERRUPT_THE_POOLS_PATCH + program).stdout == "2\n"
